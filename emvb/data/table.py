@@ -1,0 +1,99 @@
+"""`Data`: the one form in which models see observations."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.errors import InputError
+
+CHUNK_CELLS = 2**17
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Observed columns, and what else is known about each row.
+
+    Attributes:
+        values: (rows, columns) of any real dtype, often a view of the caller's array and never
+            written to. NaN marks a missing cell. A text column holds indices into its `levels`.
+        columns: The columns' names.
+        levels: For each text column, its sorted labels.
+        weights: (rows,) non-negative frequencies, or None for all ones.
+        lengths: Lengths of consecutive sequences, or None if none were given.
+        labels: (rows,) the known component of each row, -1 where unknown, or None.
+        label_names: What each known label was called in the source.
+        source_rows: (rows,) each row's position in the source, or None if none has moved.
+        notes: What the reader should be told, such as which columns were left out and why.
+    """
+
+    values: Array
+    columns: tuple[str, ...]
+    levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    weights: Array | None = None
+    lengths: Array | None = None
+    labels: Array | None = None
+    label_names: tuple[str, ...] = ()
+    source_rows: Array | None = None
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def n(self) -> float:
+        """The number of observations: the rows, each counted as often as its weight says."""
+        return len(self) if self.weights is None else float(self.weights.sum())
+
+    @cached_property
+    def missing(self) -> int:
+        """The number of empty cells."""
+        return sum(int(np.isnan(cells).sum()) for _, cells, _ in self.chunks())
+
+    def chunks(self) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield (which rows, float64 cells as (columns, rows), weights) in bounded memory."""
+        step = max(256, CHUNK_CELLS // len(self.columns))
+        for start in range(0, len(self), step):
+            rows = slice(start, min(start + step, len(self)))
+            yield rows, self.cells(rows), self.frequencies(rows)
+
+    def cells(self, rows: slice | Array = slice(None)) -> Array:
+        """Some rows as a contiguous float64 array of shape (columns, rows)."""
+        return np.ascontiguousarray(self.values[rows].T, dtype=np.float64)
+
+    def frequencies(self, rows: slice | Array = slice(None)) -> Array:
+        """The weights of some rows."""
+        return np.ones(len(self.values[rows])) if self.weights is None else self.weights[rows]
+
+    def take(self, rows: slice | Array, lengths: Array | None = None) -> "Data":
+        """Some rows, which form sequences of the given lengths."""
+        positions = np.arange(len(self)) if self.source_rows is None else self.source_rows
+        return replace(
+            self,
+            values=self.values[rows],
+            weights=None if self.weights is None else self.weights[rows],
+            labels=None if self.labels is None else self.labels[rows],
+            lengths=lengths,
+            source_rows=positions[rows],
+        )
+
+    def select(self, columns: Sequence[str]) -> "Data":
+        """Some columns, by name."""
+        if tuple(columns) == self.columns:
+            return self
+        return replace(
+            self,
+            values=self.values[:, [self.columns.index(name) for name in columns]],
+            columns=tuple(columns),
+            levels={name: self.levels[name] for name in columns if name in self.levels},
+        )
+
+    def cell_error(self, row: int, column: int, problem: str) -> InputError:
+        """An error that names a cell, counting the source's data rows from 1."""
+        position = row if self.source_rows is None else self.source_rows[row]
+        return InputError(
+            f"row {position + 1}, column {self.columns[column]!r} holds "
+            f"{self.values[row, column]:.10g}, but {problem}"
+        )
