@@ -1,0 +1,177 @@
+"""`Column` and `Table`: what every source becomes before any column is given a role."""
+
+import difflib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.data.cells import is_date, is_missing, is_number_like, to_number
+from emvb.data.table import CHUNK_CELLS
+from emvb.errors import InputError
+
+SAMPLE_ROWS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One column of a source.
+
+    Attributes:
+        name: Its name in the source, or x0, x1, ... by position if `unnamed`.
+        cells: (rows,) real numbers with NaN for missing, NumPy dates, or objects that are each
+            a non-empty string or None.
+    """
+
+    name: str
+    cells: Array
+    unnamed: bool = False
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.cells.dtype.kind in "iuf"
+
+    @property
+    def is_dates(self) -> bool:
+        if self.cells.dtype != object:
+            return not self.is_numeric
+        return 2 * sum(map(is_date, self._sample)) > len(self._sample)
+
+    @property
+    def is_mostly_numbers(self) -> bool:
+        """Whether a text column looks meant to hold numbers."""
+        return 2 * sum(map(is_number_like, self._sample)) >= max(1, len(self._sample))
+
+    @cached_property
+    def is_empty(self) -> bool:
+        starts = range(0, len(self.cells), CHUNK_CELLS)
+        return all(self.missing(slice(start, start + CHUNK_CELLS)).all() for start in starts)
+
+    @cached_property
+    def _sample(self) -> list[str]:
+        """Filled cells from the whole length of a text column."""
+        filled = self.cells[~self.missing()]
+        spread = filled[:: 1 + len(filled) // SAMPLE_ROWS]
+        return [cell for cell in spread if not is_missing(cell)]
+
+    @cached_property
+    def coded(self) -> tuple[Array, list]:
+        """Each row's index among the distinct values (-1 if missing), and those values, sorted."""
+        if self.cells.dtype != object:
+            distinct, codes = np.unique(self.cells, return_inverse=True)
+            missing = self.missing()
+            return np.where(missing, -1, codes), list(distinct[: len(distinct) - missing.any()])
+        levels = sorted(set(self.cells) - {None})
+        index = {None: -1} | {level: code for code, level in enumerate(levels)}
+        return np.fromiter(map(index.__getitem__, self.cells), np.int64, len(self.cells)), levels
+
+    def missing(self, rows: slice = slice(None)) -> Array:
+        """Which of the rows are empty."""
+        cells = self.cells[rows]
+        return ~cells.astype(bool) if cells.dtype == object else np.isnan(cells)
+
+    def parsed(self, decimal: str | None = None) -> "Column":
+        """The column as numbers if every cell is one, otherwise unchanged."""
+        if self.cells.dtype != object or self.first_unreadable(decimal) is not None:
+            return self
+        numbers = [to_number(cell or "", decimal) for cell in self.cells]
+        return replace(self, cells=np.array(numbers, dtype=np.float64))
+
+    def first_unreadable(self, decimal: str | None = None) -> int | None:
+        """The first row of a text column that is neither a number nor missing."""
+        rows = (i for i, cell in enumerate(self.cells) if to_number(cell or "", decimal) is None)
+        return next(rows, None)
+
+    def error(self, row: int, problem: str) -> InputError:
+        """An error that names a cell, counting data rows from 1."""
+        cell = self.cells[row]
+        if self.missing(slice(row, row + 1))[0]:
+            content = "is empty"
+        else:
+            content = f"holds {cell:.10g}" if self.is_numeric else f"holds {str(cell)!r}"
+        return InputError(f"row {row + 1}, column {self.name!r} {content}, but {problem}")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Columns of equal length with distinct names.
+
+    Attributes:
+        columns: The columns, in the source's order.
+        notes: What was skipped or assumed while reading.
+        decimal: The decimal mark of a text file, if known.
+        matrix: The array of which the columns are views, so that it need not be copied.
+        lengths: The lengths of the sequences that were joined to make the table.
+    """
+
+    columns: tuple[Column, ...]
+    notes: tuple[str, ...] = ()
+    decimal: str | None = None
+    matrix: Array | None = None
+    lengths: Array | None = None
+
+    def __post_init__(self) -> None:
+        if not self.columns:
+            raise InputError("the data have no columns")
+        if not len(self):
+            raise InputError("the data have no rows")
+        require_distinct(self.names, "the data have more than one column named {}: rename one")
+        first = self.columns[0]
+        for column in self.columns:
+            if len(column.cells) != len(self):
+                raise InputError(
+                    f"column {column.name!r} has {len(column.cells)} rows, "
+                    f"but column {first.name!r} has {len(self)}"
+                )
+
+    def __len__(self) -> int:
+        return len(self.columns[0].cells)
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self.positions:
+            raise InputError(f"there is no column {name!r}{suggestion(name, self.names)}")
+        return self.columns[self.positions[name]]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
+    @cached_property
+    def has_names(self) -> bool:
+        return not all(column.unnamed for column in self.columns)
+
+
+def automatic_name(position: int) -> str:
+    """What a column without a name is called."""
+    return f"x{position}"
+
+
+def column_at(position: int, name: str, cells: Array) -> Column:
+    """A column, named after its position if the name is empty."""
+    return Column(name or automatic_name(position), cells, unnamed=not name)
+
+
+def require_distinct(names: Sequence[str], message: str) -> None:
+    """Raise `message`, formatted with the name, if a name is repeated."""
+    if len(set(names)) < len(names):
+        raise InputError(message.format(repr(Counter(names).most_common(1)[0][0])))
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    """Quoted names for a message."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    """The end of a message about an unknown name: the near match, or else all the choices."""
+    folded = {choice.casefold(): choice for choice in known}
+    near = difflib.get_close_matches(name.casefold(), folded, n=1)
+    return f"; did you mean {folded[near[0]]!r}?" if near else f"; there are {listing(known)}"

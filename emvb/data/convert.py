@@ -1,0 +1,129 @@
+"""`as_data`: from whatever the user has to `Data`."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emvb.data.choice import default_columns, matching_columns, named_columns
+from emvb.data.columns import Table
+from emvb.data.encoding import encode, encode_like, stack
+from emvb.data.roles import grouped, role_column, to_labels, to_weights
+from emvb.data.sources import to_table
+from emvb.data.table import CHUNK_CELLS, Data
+from emvb.errors import InputError
+
+type Schema = tuple[Sequence[str], Mapping[str, Sequence[str]]]
+
+
+def as_data(
+    source: Any,
+    *,
+    columns: Iterable[str] | None = None,
+    weights: Any = None,
+    sequence: Any = None,
+    labels: Any = None,
+    text: bool | Collection[str] = False,
+    sequences: bool = False,
+    like: Schema | None = None,
+) -> Data:
+    """Check a source of observations and put it in the form that models see.
+
+    Args:
+        source: An array (never copied if it holds real numbers), nested lists, a pandas or Polars
+            frame or series, a dict of columns, a file's path, a `Table` or a `Data`.
+        columns: The observed columns. By default, all that have no other role, except identifiers
+            and those that the family cannot use; `Data.notes` names each one left out.
+        weights: Each row's frequency: a column's name, or one value for each row.
+        sequence: Each row's sequence, likewise. Rows are regrouped by first appearance.
+        labels: Each row's component where it is known, likewise. Integers are components'
+            indices, with -1 for unknown; other labels are numbered in sorted order.
+        text: Which columns may hold text: none, all, or those named.
+        sequences: Whether a 3-D array, or a list of arrays, frames or unequal lists, is several
+            sequences. Equally long plain lists of values are always the rows of one table.
+        like: The `(columns, levels)` of training data that the result must match.
+
+    Raises:
+        InputError: Naming the row, the column and the remedy where there are any.
+    """
+    roles = (weights, sequence, labels)
+    if isinstance(source, Data) and all(option is None for option in (columns, like, *roles)):
+        return source
+    table = to_table(source, sequences)
+    taken = {role for role in roles if isinstance(role, str)}
+    names = None if columns is None else _names(columns)
+
+    if isinstance(source, Data):
+        # Its columns have been chosen already, and its codes must keep their meaning.
+        free = [name for name in source.columns if name not in taken]
+        observed = _observe(table, names, taken, (), like or (names or free, source.levels))
+        data = replace(
+            source, values=observed.values, columns=observed.columns, levels=observed.levels
+        )
+    else:
+        textual = table.names if text is True else _names(text or ())
+        data = _observe(table, names, taken, frozenset(textual), like)
+    _require_finite(data)
+
+    if weights is not None:
+        column = role_column(table, weights, "weights")
+        data = replace(data, weights=to_weights(column, table.decimal))
+    if labels is not None:
+        components, label_names = to_labels(role_column(table, labels, "labels"))
+        data = replace(data, labels=components, label_names=label_names)
+    if sequence is not None:
+        if table.lengths is not None and not isinstance(source, Data):
+            raise InputError("give either a list of sequences or a sequence column, not both")
+        data = grouped(data, role_column(table, sequence, "sequence"))
+    return data
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else [str(name) for name in names]
+
+
+def _observe(
+    table: Table,
+    names: Sequence[str] | None,
+    taken: Collection[str],
+    text: Collection[str],
+    like: Schema | None,
+) -> Data:
+    """Choose and encode the observed columns."""
+    notes = list(table.notes)
+    if names is not None:
+        chosen = named_columns(table, names, taken)
+    elif like is not None:
+        chosen = [column for column in table.columns if column.name not in taken]
+    else:
+        chosen, left_out = default_columns(table, taken, text)
+        notes += left_out
+
+    if like is None:
+        names = [column.name for column in chosen]
+        encoded = [encode(table, column, column.name in text) for column in chosen]
+    else:
+        names, levels = like
+        chosen = matching_columns(table, chosen, names)
+        encoded = [encode_like(table, c, levels.get(n)) for c, n in zip(chosen, names, strict=True)]
+    return Data(
+        values=stack(table, chosen, encoded),
+        columns=tuple(names),
+        levels={
+            name: part.levels for name, part in zip(names, encoded, strict=True) if part.levels
+        },
+        lengths=table.lengths,
+        notes=(*notes, *(note for part in encoded for note in part.notes)),
+    )
+
+
+def _require_finite(data: Data) -> None:
+    if data.values.dtype.kind != "f":
+        return
+    step = 1 + CHUNK_CELLS // len(data.columns)
+    for start in range(0, len(data), step):
+        infinite = np.isinf(data.values[start : start + step])
+        if infinite.any():
+            row, column = np.argwhere(infinite)[0]
+            raise data.cell_error(start + row, column, "values must be finite or missing")

@@ -1,0 +1,67 @@
+"""Columns that say something about each row: its weight, its sequence, its known component."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.data.columns import Column, Table
+from emvb.data.encoding import numbers
+from emvb.data.sources import to_cells
+from emvb.data.table import Data
+from emvb.errors import InputError
+
+UNKNOWN = -1
+
+
+def role_column(table: Table, given: Any, role: str) -> Column:
+    """The column that an option names, or the per-row values that it holds."""
+    if isinstance(given, str):
+        return table[given]
+    if table.lengths is not None and isinstance(given, list | tuple) and np.ndim(given[:1]) > 1:
+        given = np.concatenate([to_cells(part, role) for part in given])
+    column = Column(role, to_cells(given, role))
+    if len(column.cells) != len(table):
+        raise InputError(
+            f"{role} has {len(column.cells)} values, but the data have {len(table)} rows"
+        )
+    return column
+
+
+def to_weights(column: Column, decimal: str | None) -> Array:
+    """Frequencies as float64."""
+    weights = np.asarray(numbers(column, decimal), dtype=np.float64)
+    valid = (weights >= 0) & (weights < np.inf)
+    if not valid.all():
+        raise column.error(int(valid.argmin()), "a weight must be a finite number, 0 or more")
+    if not weights.any():
+        raise InputError("every weight is zero, so there is nothing to fit")
+    return weights
+
+
+def to_labels(column: Column) -> tuple[Array, tuple[str, ...]]:
+    """Each row's component (-1 if unknown), and the components' names unless they are numbered."""
+    codes, distinct = column.coded
+    if column.is_numeric and all(float(value).is_integer() for value in distinct):
+        if (invalid := (column.cells < UNKNOWN) | (column.cells >= 2**31)).any():
+            problem = "components are numbered from 0, with -1 for unknown"
+            raise column.error(int(invalid.argmax()), problem)
+        return np.array([*distinct, UNKNOWN], dtype=np.int64)[codes], ()
+    names = [str(value) for value in distinct]
+    known = np.array([name not in ("-1", "-1.0") for name in names] + [False])
+    components = np.where(known, known.cumsum() - 1, UNKNOWN)
+    return components[codes], tuple(name for name, kept in zip(names, known, strict=False) if kept)
+
+
+def grouped(data: Data, column: Column) -> Data:
+    """The rows gathered into the column's sequences, both in order of first appearance."""
+    codes, _ = column.coded
+    if (missing := codes < 0).any():
+        raise column.error(int(missing.argmax()), "every row must name its sequence")
+    _, first_rows, counts = np.unique(codes, return_index=True, return_counts=True)
+    lengths = counts[np.argsort(first_rows)]
+    starts = first_rows[codes]
+    if (starts[1:] >= starts[:-1]).all():
+        return replace(data, lengths=lengths)
+    return data.take(np.argsort(starts, kind="stable"), lengths)
