@@ -8,8 +8,10 @@ from collections.abc import Iterable
 MISSING_LABELS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", r"\N"})
 MISSING_NUMBERS = frozenset(
     {label.lower() for label in MISSING_LABELS}
-    | {"n.a.", "none", "nil", "missing", "-", "--", "–", "—", ".", "?"}
+    | {"n.a.", "none", "missing", "-", "--", "–", "—", ".", "?"}
 )
+TRUTH = {"false": 0.0, "true": 1.0}
+LARGEST_EXACT_INTEGER = 2**53
 
 _GROUPED = {
     decimal: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{marks}'’\s]\d{{3}})+([{decimal}]\d*)?")

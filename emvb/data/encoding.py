@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.data.cells import is_number_like, to_number
+from emvb.data.cells import TRUTH, is_number_like, to_number
 from emvb.data.columns import Column, Table, listing
 from emvb.errors import InputError
 
@@ -28,7 +28,7 @@ def encode(table: Table, column: Column, may_be_text: bool) -> Encoded:
     column = column.parsed(table.decimal)
     if column.is_empty:
         raise InputError(
-            f"column {column.name!r} has no values: leave it out with --columns (columns= in Python)"
+            f"column {column.name!r} is empty: leave it out with --columns (columns= in Python)"
         )
     if column.is_numeric or not may_be_text:
         return Encoded(numbers(column, table.decimal))
@@ -80,8 +80,7 @@ def stack(table: Table, columns: Sequence[Column], encoded: Sequence[Encoded]) -
 
 
 def _label_value(label: str, decimal: str | None) -> float | None:
-    truth = {"false": 0.0, "true": 1.0}
-    return truth.get(label.lower(), to_number(label, decimal))
+    return TRUTH.get(label.lower(), to_number(label, decimal))
 
 
 def _unreadable(column: Column, decimal: str | None) -> InputError:

@@ -1,0 +1,285 @@
+"""Where the table is in a text file: its delimiter, its header and its first and last rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+from emvb.data.cells import TRUTH, decimal_mark, is_date, is_missing, is_number_like, to_number
+from emvb.errors import InputError
+
+# Commas and spaces also occur inside cells, so they are tried last.
+DELIMITERS = ("\t", ";", "|", ",", " ")
+HEAD_ROWS = 500
+
+_DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}(\.\d{3})+(?=,))(,\d+)?([eE][-+]?\d+)?")
+_THOUSANDS_DOT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row's cells without their padding, its first line (from 1) and its place in the text."""
+
+    cells: list[str]
+    line: int
+    start: int
+    end: int
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+    @property
+    def has_values(self) -> bool:
+        return any(map(_is_value, self.cells))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read the data rows of a text.
+
+    Attributes:
+        names: A name for each column, empty where it has none.
+        span: The part of the text that holds the data rows.
+    """
+
+    delimiter: str
+    decimal: str | None
+    names: tuple[str, ...]
+    span: slice
+    notes: tuple[str, ...]
+
+
+def rows(text: str, delimiter: str, start: int = 0) -> Iterator[Row]:
+    """The rows from an offset on, split only as they are asked for."""
+    end = start
+
+    def lines() -> Iterator[str]:
+        nonlocal end
+        while end < len(text):
+            begin, end = end, text.find("\n", end) + 1 or len(text)
+            yield text[begin:end]
+
+    line = text.count("\n", 0, start) + 1
+    try:
+        for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
+            yield Row([cell.strip() for cell in cells], line, start, end)
+            line, start = line + text.count("\n", start, end), end
+    except csv.Error:
+        raise InputError(f"line {line} is too long, or opens a quote that is not closed") from None
+
+
+def find_delimiter(text: str, decimal: str | None) -> str:
+    """The first delimiter that is on most rows at the top; a tab if there is only one column."""
+    if declared := re.match(r"sep=(.)\n", text):
+        return declared[1]
+    for delimiter in DELIMITERS:
+        head = [row for row in islice(rows(text, delimiter), HEAD_ROWS) if row.filled]
+        if delimiter == " " and not all(_has_several_numbers(row) for row in head[-3:][1:]):
+            continue
+        splits = 2 * sum(len(row.cells) > 1 for row in head) > len(head)
+        if splits and not (delimiter == "," and _is_one_column(text, head, decimal)):
+            return delimiter
+    return "\t"
+
+
+def find_layout(
+    text: str, delimiter: str, decimal: str | None, header: bool | None, skip: int | None
+) -> Layout:
+    """Find the table in a text, going by its first rows and its last."""
+    offset = 0
+    for _ in range(min(skip or 0, len(text))):
+        offset = text.find("\n", offset) + 1 or len(text)
+    head = list(islice(rows(text, delimiter, offset), HEAD_ROWS))
+    if not any(row.filled for row in head):
+        raise InputError("there are no rows" + (f" after the first {skip} lines" if skip else ""))
+
+    notes = []
+    top = _first_filled(head) if skip is not None else _below_titles(head)
+    if titles := [" ".join(row.filled) for row in head[:top] if row.filled]:
+        notes.append(
+            f"skipped {head[top].line - 1} line(s) above the table, from {titles[0][:60]!r} on; "
+            "--skip sets how many"
+        )
+    first, below = head[top], [row for row in head[top + 1 :] if row.filled]
+    if header is None and not (header := _is_header(first, below)):
+        notes.append(
+            f"found no header, so the columns are x0, x1, ...; if line {first.line} names them, "
+            "give --header"
+        )
+    elif header and not any(row.has_values for row in (first, *below)):
+        notes.append(f"took line {first.line} for the header; if it is data, give --no-header")
+    body = below if header else [first, *below]
+    if not body:
+        raise InputError("there are no rows below the header")
+
+    width = Counter(len(row.cells) for row in body).most_common(1)[0][0]
+    names = _names(first, body, width, delimiter) if header else ("",) * width
+    start = first.end if header else first.start
+    end, footnotes = _table_end(text, delimiter, start, width)
+    if decimal is None:
+        decimal = _find_decimal(body, delimiter)
+        if decimal == "," and width == 1:
+            notes.append("read one column with decimal commas; for two, give --delimiter ,")
+    return Layout(delimiter, decimal, names, slice(start, end), (*notes, *footnotes))
+
+
+def _is_value(cell: str) -> bool:
+    return is_number_like(cell) or is_date(cell) or cell.lower() in TRUTH
+
+
+def _has_several_numbers(row: Row) -> bool:
+    """Whether a row split at spaces looks like columns, and not like words or 1 234."""
+    numbers = [cell for cell in row.cells if is_number_like(cell)]
+    return (
+        len(numbers) > 1 and to_number(" ".join(row.filled), decimal_mark(numbers) or ".") is None
+    )
+
+
+def _is_one_column(text: str, head: Sequence[Row], decimal: str | None) -> bool:
+    """Whether the commas in the rows are decimal commas."""
+    lines = [text[row.start : row.end].strip() for row in head]
+    numeric = [bool(_DECIMAL_COMMA.fullmatch(line)) for line in lines]
+    if True not in numeric or decimal == ".":
+        return False
+    top = numeric.index(True)
+    if 10 * sum(numeric) < 9 * sum(not is_missing(line) for line in lines[top:]):
+        return False
+    if top:
+        return len(head[top - 1].cells) == 1
+    if decimal is None and all(len(row.cells) == 2 for row in head):
+        raise InputError(
+            f"line {head[0].line} holds {lines[0]!r}, which may be two columns or one with a "
+            "decimal comma: give --delimiter , or --decimal ,"
+        )
+    return True
+
+
+def _first_filled(head: Sequence[Row]) -> int:
+    return next(i for i, row in enumerate(head) if row.filled)
+
+
+def _below_titles(head: Sequence[Row]) -> int:
+    """The index of the table's first row, header or not."""
+    top = _first_filled(head)
+    filled = [row for row in head if row.filled]
+    usual = Counter(len(row.filled) for row in filled[len(filled) // 2 :]).most_common(1)[0][0]
+
+    # A header is told from a preamble of any width by the blank line that parts them.
+    for i in range(top + 1, min(len(head) - 2, 30)):
+        blank, names, values = head[i : i + 3]
+        if len(head[i - 1].filled) >= usual and all(map(_is_value, head[i - 1].filled)):
+            break
+        is_names = len(names.filled) >= max(1, usual - 1) and not names.has_values
+        if not blank.filled and is_names and not all(map(is_missing, names.cells)):
+            if values.has_values and _is_header_of(names, head[i + 2 :]):
+                return i + 1
+            break
+
+    for i, row in enumerate(head[top:-1], top):
+        if row.filled and not _is_title(row, usual):
+            return i
+    return top
+
+
+def _is_title(row: Row, usual: int) -> bool:
+    """Whether a row is a comment, or text in the first cells of a much wider table."""
+    first = row.cells[0]
+    if re.match(r"#\s*\S|sep=", first) and not is_missing(first) and len(row.filled) != usual:
+        return True
+    if not first or _is_value(first) or is_missing(first):
+        return False
+    return len(row.filled) < usual and (len(row.filled) == 1 or len(row.cells) < usual - 1)
+
+
+def _above_values(first: Row, below: Sequence[Row]) -> list[str]:
+    """The cells of `first` that stand above a column of numbers or dates."""
+    cells = []
+    for position, cell in enumerate(first.cells):
+        column = [row.cells[position] for row in below[:50] if position < len(row.cells)]
+        present = [value for value in column if not is_missing(value)]
+        if not is_missing(cell) and 2 * sum(map(_is_value, present)) > len(present):
+            cells.append(cell)
+    return cells
+
+
+def _is_header_of(first: Row, below: Sequence[Row]) -> bool:
+    cells = _above_values(first, below)
+    return bool(cells) and not any(map(_is_value, cells))
+
+
+def _is_header(first: Row, below: Sequence[Row]) -> bool:
+    cells = _above_values(first, below)
+    values = [cell for cell in cells if _is_value(cell)]
+    if not values:
+        return not all(map(is_missing, first.cells)) and (bool(cells) or not first.has_values)
+    # Columns are often named 0, 1, 2 or 2019, 2020, 2021.
+    counts = len(values) > 1 and all(map(str.isdecimal, values))
+    counts = counts and all(int(b) - int(a) == 1 for a, b in pairwise(values))
+    if counts or len(values) < len(cells):
+        raise InputError(
+            f"line {first.line} ({', '.join(first.cells[:6])}) may be names or data: "
+            "give --header or --no-header"
+        )
+    return False
+
+
+def _names(header: Row, body: Sequence[Row], width: int, delimiter: str) -> tuple[str, ...]:
+    """The header's cells, lined up with data rows of `width` cells."""
+    names = header.cells
+    if not any(names[width:]) and not any(any(row.cells[len(names) :]) for row in body):
+        return (*names, *[""] * width)[:width]
+    # R's write.table gives the row names no header. With commas, a decimal comma is likelier.
+    distinct = len({row.cells[0] for row in body}) == len(body)
+    if len(names) == width - 1 and distinct and delimiter != ",":
+        return ("", *names)
+    odd = next(row for row in body if len(row.cells) != len(names))
+    raise ragged(odd, len(names))
+
+
+def ragged(row: Row, width: int) -> InputError:
+    """The error for a row of the wrong length."""
+    return InputError(
+        f"line {row.line} has {len(row.cells)} cell(s), but the table has {width} column(s): "
+        "correct or remove the line, or give the right --delimiter or --skip"
+    )
+
+
+def _table_end(text: str, delimiter: str, start: int, width: int) -> tuple[int, list[str]]:
+    """The offset after the last data row, and notes on what follows it."""
+    end, notes = len(text), []
+    while end > start:
+        begin = max(start, text.rfind("\n", start, end - 1) + 1)
+        line = text[begin:end]
+        cells = next(rows(line, delimiter)).filled
+        words = [cell for cell in cells if not _is_value(cell) and not is_missing(cell)]
+        if len(words) == 1 and _is_summary(words[0], text, start, begin) and len(cells) > 1:
+            notes.append(f"left out the summary row at the end, {line.strip()[:60]!r}")
+        elif line.strip(f"{delimiter} \n"):
+            break
+        elif width == 1 or delimiter in line:
+            notes.append("left out the empty rows at the end")
+        end = begin
+    return end, list(dict.fromkeys(notes))
+
+
+def _is_summary(word: str, text: str, start: int, end: int) -> bool:
+    # A word such as "average" that other rows hold too is one of the column's labels.
+    return _SUMMARY.fullmatch(word) is not None and text.find(word, start, end) < 0
+
+
+def _find_decimal(body: Sequence[Row], delimiter: str) -> str | None:
+    cells = [cell for row in body for cell in row.cells if "." in cell or "," in cell]
+    decimal = decimal_mark(cells[:: 1 + len(cells) // 2000])
+    # Semicolons come from the countries that write a thousand as 1.000.
+    if decimal is None and delimiter == ";":
+        for row in body:
+            for cell in filter(_THOUSANDS_DOT.fullmatch, row.cells):
+                raise InputError(
+                    f"line {row.line} holds {cell!r}, in which the dot may mark decimals or "
+                    "thousands: give --decimal . or --decimal ,"
+                )
+    return decimal

@@ -1,0 +1,92 @@
+"""Columns from NumPy, pandas, Polars or plain Python as the cells of a `Column`."""
+
+import math
+import numbers
+import sys
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.data.cells import LARGEST_EXACT_INTEGER
+from emvb.data.columns import Column, Table, automatic_name
+from emvb.errors import InputError
+
+
+def to_cells(values: Any, name: str) -> Array:
+    """One column from any library, in a form that `Column.cells` allows."""
+    if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
+        values = _from_pandas_extension(values)
+    elif is_instance(values, "polars", "Series"):
+        rounds = values.dtype.is_integer() and values.has_nulls()
+        values = values.to_list() if rounds or values.dtype.is_nested() else values.to_numpy()
+    if isinstance(values, list | tuple):
+        values = np.fromiter(values, dtype=object, count=len(values))
+    cells = np.asanyarray(values)
+    if cells.ndim != 1:
+        raise InputError(f"{name!r} must hold one value for each row, but has shape {cells.shape}")
+    if np.ma.is_masked(cells):
+        # Only floats have a missing value of their own, and long integers do not fit in one.
+        blank: Any = np.nan if cells.dtype.kind == "f" else None
+        cells = np.where(np.ma.getmaskarray(cells), blank, cells)
+    cells = np.asarray(cells)
+    if cells.dtype.kind == "c":
+        raise _complex_error(name)
+    if cells.dtype.kind == "b":
+        return cells.view(np.uint8)
+    return cells if cells.dtype.kind in "iufMm" else _from_objects(cells.tolist(), name)
+
+
+def is_instance(source: Any, module: str, kind: str) -> bool:
+    """`isinstance` that imports nothing: a library that is not loaded has made no objects."""
+    return isinstance(source, getattr(sys.modules.get(module), kind, ()))
+
+
+def _complex_error(name: str) -> InputError:
+    return InputError(
+        f"Complex data not supported: split {name!r} into its real and imaginary parts"
+    )
+
+
+def _from_pandas_extension(series: Any) -> Array:
+    if series.dtype.kind == "M":
+        return series.to_numpy(dtype="datetime64[us]")
+    if series.dtype.kind in "bf":
+        return series.to_numpy(dtype=np.float64, na_value=np.nan)
+    if series.dtype.kind in "iu" and not series.hasnans:
+        return series.to_numpy()
+    return series.astype(object).to_numpy(na_value=None)
+
+
+def _from_objects(cells: list, name: str) -> Array:
+    """Python objects as numbers if all of them are, otherwise as text."""
+    kinds = set(map(type, cells))
+    if any(issubclass(kind, complex | np.complexfloating) for kind in kinds):
+        raise _complex_error(name)
+    absent = {kind for kind in kinds if kind.__name__ in ("NoneType", "NAType", "NaTType")}
+    if all(issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in kinds - absent):
+        values = np.array([math.nan if type(c) in absent else c for c in cells], dtype=np.float64)
+        whole = all(issubclass(kind, numbers.Integral) for kind in kinds - absent)
+        # Rounding would merge long identifiers. As text they still convert if they are observed.
+        if not (whole and (np.abs(values) >= LARGEST_EXACT_INTEGER).any()):
+            return values
+    text = [None if type(cell) in absent else _to_text(cell) for cell in cells]
+    return np.array(text, dtype=object)
+
+
+def _to_text(cell: Any) -> str | None:
+    if isinstance(cell, float | np.floating) and math.isnan(cell):
+        return None
+    return str(cell.decode(errors="replace") if isinstance(cell, bytes) else cell).strip() or None
+
+
+def from_columns(items: Iterable[tuple[Any, Any]]) -> Table:
+    """A table of (name, values) pairs, in which a name may be None or empty."""
+    columns = []
+    for position, (key, values) in enumerate(items):
+        unnamed = key is None or key == ""
+        name = automatic_name(position) if unnamed else str(key)
+        columns.append(Column(name, to_cells(values, name), unnamed))
+    return Table(tuple(columns))
