@@ -13,6 +13,7 @@ SURE_ROWS = 12
 YEARS = range(1500, 2200)
 
 _INDEX_NAME = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1", re.IGNORECASE)
+_DATE_NAME = re.compile(r"(.+[ _.-])?(date|datetime|timestamp)", re.IGNORECASE)
 _ID_NAME = re.compile(
     r"(?i:id|idx|index|uuid|#|row[ _.]?(names?|number|id)?|.+[ _.-]id|id[ _.-].+)|.*[a-z]I[dD]"
 )
@@ -103,10 +104,12 @@ def _why_identifier(table: Table, column: Column) -> str | None:
     if not column.is_numeric:
         if _ID_NAME.fullmatch(column.name):
             return "is named like an identifier"
-        distinct = not column.is_mostly_numbers and len(set(column.cells)) == len(table)
+        distinct = not column.is_mostly_numbers and len(column.coded[1]) == len(table)
         return (
             "has a different label in every row" if distinct and len(table) >= SURE_ROWS else None
         )
+    if _DATE_NAME.fullmatch(column.name):
+        return "is named like a date"
     # A price index or a refractive index is a measurement, and its fractions show it.
     if _ID_NAME.fullmatch(column.name) and not (column.cells % 1 > 0).any():
         return "is named like an identifier"

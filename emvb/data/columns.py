@@ -105,6 +105,7 @@ class Table:
         decimal: The decimal mark of a text file, if known.
         matrix: The array of which the columns are views, so that it need not be copied.
         lengths: The lengths of the sequences that were joined to make the table.
+        spacers: (rows,) which rows of a file are blank in every one of several columns.
     """
 
     columns: tuple[Column, ...]
@@ -112,6 +113,7 @@ class Table:
     decimal: str | None = None
     matrix: Array | None = None
     lengths: Array | None = None
+    spacers: Array | None = None
 
     def __post_init__(self) -> None:
         if not self.columns:
@@ -134,6 +136,14 @@ class Table:
         if name not in self.positions:
             raise InputError(f"there is no column {name!r}{suggestion(name, self.names)}")
         return self.columns[self.positions[name]]
+
+    def without_spacers(self) -> "Table":
+        """The table as if its blank rows were not there, with a note if there were any."""
+        if self.spacers is None:
+            return self
+        columns = tuple(replace(c, cells=c.cells[~self.spacers]) for c in self.columns)
+        note = f"left out {self.spacers.sum()} empty row(s)"
+        return replace(self, columns=columns, notes=(*self.notes, note), spacers=None)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -51,6 +51,9 @@ def as_data(
     if isinstance(source, Data) and all(option is None for option in (columns, like, *roles)):
         return source
     table = to_table(source, sequences)
+    # A blank row is a gap in a lone time series, and a prediction is owed for every row.
+    if isinstance(sequence, str) or not (sequences or like):
+        table = table.without_spacers()
     taken = {role for role in roles if isinstance(role, str)}
     names = None if columns is None else _names(columns)
 

@@ -50,7 +50,7 @@ def parse_text(
 
     if "\0" in text:
         raise InputError("this is not plain text; if it is UTF-16, give --encoding utf-16")
-    delimiter = delimiter or find_delimiter(text.split("\n", skip or 0)[-1], decimal)
+    delimiter = delimiter or find_delimiter(text.split("\n", skip)[-1] if skip else text, decimal)
     text = _unpadded(text, delimiter)
     layout = find_layout(text, delimiter, decimal, header, skip)
     with workspace() as (connection, scratch):
@@ -59,8 +59,20 @@ def parse_text(
             columns = _read_columns(connection, scratch, layout, na)
         except duckdb.Error as error:
             raise _explain(text, layout) from error
-    table = Table(tuple(columns), layout.notes, layout.decimal)
-    return replace(table, notes=(*table.notes, *_row_notes(table)))
+    notes = list(layout.notes)
+    empty = np.logical_and.reduce([column.missing() for column in columns])
+    # Only rows of bare delimiters may be spacers; NA, or a gap in a lone column, is an observation.
+    bare = re.compile(f"\n{re.escape(delimiter)}[{re.escape(delimiter)} ]*\n")
+    spacers = empty.any() and bare.search(text, max(0, layout.span.start - 1), layout.span.stop)
+    if empty.any() and not spacers:
+        notes.append(
+            f"kept {empty.sum()} row(s) without values as missing, the first at row "
+            f"{empty.argmax() + 1}"
+        )
+    numeric = [c.cells for c in columns if c.is_numeric and np.isfinite(c.cells[-1:]).any()]
+    if numeric and all(map(_ends_in_total, numeric)):
+        notes.append("the last row is the sum of those above it; if it is a total, remove it")
+    return Table(tuple(columns), tuple(notes), layout.decimal, spacers=empty if spacers else None)
 
 
 def _unpadded(text: str, delimiter: str) -> str:
@@ -118,13 +130,16 @@ def _read_columns(
 def _from_text(column: Column, decimal: str | None, na: Collection[str]) -> Column:
     """A column as written, as booleans, numbers or labels."""
     missing = {*MISSING_LABELS, *na}
-    cells = [None if cell in missing else cell for cell in map(str.strip, column.cells)]
-    if all(cell.lower() in TRUTH for cell in filter(None, cells)):
-        truth = [TRUTH[cell.lower()] if cell else np.nan for cell in cells]
-        return replace(column, cells=np.array(truth))
-    column = replace(column, cells=np.array(cells, dtype=object))
-    # Whole numbers get here only if they are too long for a float, like many identifiers.
-    if all(map(str.isdecimal, filter(None, cells))) and max(map(len, filter(None, cells))) > 15:
+    meaning = {
+        cell: None if cell.strip() in missing else cell.strip() for cell in set(column.cells)
+    }
+    labels = [label for label in meaning.values() if label]
+    if all(label.lower() in TRUTH for label in labels):
+        truth = {cell: TRUTH[label.lower()] if label else np.nan for cell, label in meaning.items()}
+        return replace(column, cells=np.fromiter(map(truth.get, column.cells), np.float64))
+    column = replace(column, cells=np.fromiter(map(meaning.get, column.cells), object))
+    # Identifiers that are too long for a float stay text, so that no two are rounded together.
+    if all(map(str.isdecimal, labels)) and max(map(float, labels)) >= LARGEST_EXACT_INTEGER:
         return column
     return column.parsed(decimal)
 
@@ -136,23 +151,6 @@ def _explain(text: str, layout: Layout) -> InputError:
         if row.cells and (len(row.cells) < width or any(row.cells[width:])):
             return ragged(row, width)
     return InputError('a quote (") is not closed, or is followed by more text in its cell')
-
-
-def _row_notes(table: Table) -> list[str]:
-    """Notes on rows that are kept, but that may not be observations."""
-    notes = []
-    empty = np.ones(len(table), dtype=bool)
-    for column in table.columns:
-        empty &= column.missing()
-    if empty.any():
-        notes.append(
-            f"kept {empty.sum()} row(s) without values, from row {empty.argmax() + 1} on, "
-            "as missing observations"
-        )
-    numeric = [c.cells for c in table.columns if c.is_numeric and np.isfinite(c.cells[-1])]
-    if numeric and all(map(_ends_in_total, numeric)):
-        notes.append("the last row is the sum of those above it; if it is a total, remove it")
-    return notes
 
 
 def _ends_in_total(cells: Array) -> bool:

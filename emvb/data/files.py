@@ -7,10 +7,12 @@ import io
 import os
 import zlib
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from emvb.data.columns import Table, suggestion
+from emvb.data.columns import Table, listing, suggestion
 from emvb.data.delimited import parse_text
 from emvb.data.engine import workspace
 from emvb.data.values import from_columns
@@ -40,7 +42,7 @@ def read_table(
         decimal: "." or ",". The other is then the thousands separator.
         header: Whether the table's first row holds the columns' names.
         skip: The number of lines above the table.
-        sheet: A sheet's name, or its position from 1. By default, the first that is not empty.
+        sheet: A sheet's name, or its position from 1. By default, the first that holds numbers.
         encoding: The text's encoding, if it is not UTF-8.
         na: Spellings of a missing value, besides the usual ones.
 
@@ -64,7 +66,7 @@ def read_table(
             _refuse("a workbook", delimiter=delimiter, encoding=encoding)
             text, notes = _sheet_as_text(file, sheet, decimal)
             table = parse_text(text, "\t", decimal, header, skip, missing)
-            return Table(table.columns, (*notes, *table.notes), table.decimal)
+            return replace(table, notes=(*notes, *table.notes))
         _refuse("a text file", sheet=sheet)
         return parse_text(_read_text(file, encoding), delimiter, decimal, header, skip, missing)
     except (InputError, OSError, EOFError, zlib.error) as error:
@@ -123,13 +125,15 @@ def _sheet_as_text(
 
     try:
         with CalamineWorkbook.from_path(file) as workbook:
+            load = cache(partial(workbook.get_sheet_by_name, load_merged_cells=False))
             names = workbook.sheet_names
             if sheet is None:
-                filled = [name for name in names if workbook.get_sheet_by_name(name).height]
-                name, *others = filled or names[:1]
+                filled = [name for name in names if load(name).height]
+                tables = (name for name in filled if _has_numbers(load(name)))
+                name = next(tables, (filled or names)[0])
             else:
-                name, others = _sheet_name(names, sheet), []
-            grid = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                name, filled = _sheet_name(names, sheet), []
+            grid = load(name).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise InputError(f"it is not a readable workbook ({error})") from error
 
@@ -138,8 +142,15 @@ def _sheet_as_text(
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
         [_cell_as_text(cell, decimal) for cell in row[margin:]] for row in grid
     )
-    notes = [f"read sheet {name!r} of {len(others) + 1}; --sheet picks another"] if others else []
-    return text.getvalue(), notes
+    note = f"read sheet {name!r} of {listing(filled)}; --sheet picks another"
+    return text.getvalue(), [note] if len(filled) > 1 else []
+
+
+def _has_numbers(sheet: Any) -> bool:
+    """Whether a sheet is more than a cover page."""
+    return (
+        sum(isinstance(cell, float | int) for row in sheet.to_python(nrows=50) for cell in row) > 2
+    )
 
 
 def _sheet_name(names: list[str], sheet: str | int) -> str:

@@ -6,16 +6,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from statistics import mode
 
 from emvb.data.cells import TRUTH, decimal_mark, is_date, is_missing, is_number_like, to_number
 from emvb.errors import InputError
 
-# Commas and spaces also occur inside cells, so they are tried last.
+# Commas and spaces also occur inside cells, so they lose a tie.
 DELIMITERS = ("\t", ";", "|", ",", " ")
 HEAD_ROWS = 500
+MOST_TITLE_ROWS = 30
 
 _DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}(\.\d{3})+(?=,))(,\d+)?([eE][-+]?\d+)?")
 _THOUSANDS_DOT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+_COMMENT = re.compile(r"#(?!N/A)\s*\S|sep=")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -73,17 +76,20 @@ def rows(text: str, delimiter: str, start: int = 0) -> Iterator[Row]:
 
 
 def find_delimiter(text: str, decimal: str | None) -> str:
-    """The first delimiter that is on most rows at the top; a tab if there is only one column."""
+    """The delimiter that splits the top rows most evenly; a tab if there is only one column."""
     if declared := re.match(r"sep=(.)\n", text):
         return declared[1]
+    evenness: dict[str, float] = {}
     for delimiter in DELIMITERS:
         head = [row for row in islice(rows(text, delimiter), HEAD_ROWS) if row.filled]
-        if delimiter == " " and not all(_has_several_numbers(row) for row in head[-3:][1:]):
+        widths = Counter(len(row.cells) for row in head if len(row.cells) > 1)
+        if 2 * widths.total() < len(head) or not widths:
             continue
-        splits = 2 * sum(len(row.cells) > 1 for row in head) > len(head)
-        if splits and not (delimiter == "," and _is_one_column(text, head, decimal)):
-            return delimiter
-    return "\t"
+        if delimiter == "," and not evenness and _is_one_column(text, head, decimal):
+            break
+        if delimiter != " " or (not evenness and _has_several_numbers(head[-1])):
+            evenness[delimiter] = max(widths.values()) / len(head)
+    return max(evenness, key=evenness.__getitem__, default="\t")
 
 
 def find_layout(
@@ -106,6 +112,12 @@ def find_layout(
         )
     first, below = head[top], [row for row in head[top + 1 :] if row.filled]
     if header is None and not (header := _is_header(first, below)):
+        if titles and head[top - 1].filled and not _COMMENT.match(head[top - 1].cells[0]):
+            raise InputError(
+                f"line {head[top - 1].line} has fewer cells than the rows below it: if it is a "
+                f"title, give --skip {first.line - 1}; if it is the header, check the --delimiter, "
+                "and that numbers with commas in them are quoted"
+            )
         notes.append(
             f"found no header, so the columns are x0, x1, ...; if line {first.line} names them, "
             "give --header"
@@ -116,7 +128,7 @@ def find_layout(
     if not body:
         raise InputError("there are no rows below the header")
 
-    width = Counter(len(row.cells) for row in body).most_common(1)[0][0]
+    width = mode(len(row.cells) for row in body)
     names = _names(first, body, width, delimiter) if header else ("",) * width
     start = first.end if header else first.start
     end, footnotes = _table_end(text, delimiter, start, width)
@@ -166,30 +178,29 @@ def _below_titles(head: Sequence[Row]) -> int:
     """The index of the table's first row, header or not."""
     top = _first_filled(head)
     filled = [row for row in head if row.filled]
-    usual = Counter(len(row.filled) for row in filled[len(filled) // 2 :]).most_common(1)[0][0]
+    usual = mode(len(row.filled) for row in filled[len(filled) // 2 :])
 
-    # A header is told from a preamble of any width by the blank line that parts them.
-    for i in range(top + 1, min(len(head) - 2, 30)):
-        blank, names, values = head[i : i + 3]
-        if len(head[i - 1].filled) >= usual and all(map(_is_value, head[i - 1].filled)):
+    for i in range(top + 1, min(len(head) - 2, MOST_TITLE_ROWS)):
+        above, blank, names = head[i - 1 : i + 2]
+        if len(above.filled) >= usual and all(map(_is_value, above.filled)):
             break
-        is_names = len(names.filled) >= max(1, usual - 1) and not names.has_values
-        if not blank.filled and is_names and not all(map(is_missing, names.cells)):
-            if values.has_values and _is_header_of(names, head[i + 2 :]):
-                return i + 1
-            break
+        # A blank line parts the header from a preamble, however wide that is.
+        is_wide = len(names.filled) >= usual - 1 and not names.has_values
+        if not blank.filled and is_wide and _above_values(names, head[i + 2 :]):
+            return i + 1
 
     for i, row in enumerate(head[top:-1], top):
-        if row.filled and not _is_title(row, usual):
+        if row.filled and not _is_title(row, head[i + 1], usual):
             return i
     return top
 
 
-def _is_title(row: Row, usual: int) -> bool:
+def _is_title(row: Row, following: Row, usual: int) -> bool:
     """Whether a row is a comment, or text in the first cells of a much wider table."""
     first = row.cells[0]
-    if re.match(r"#\s*\S|sep=", first) and not is_missing(first) and len(row.filled) != usual:
-        return True
+    # NumPy writes the header itself as a comment, directly above the values.
+    if _COMMENT.match(first):
+        return len(row.filled) != usual or (usual == 1 and not following.has_values)
     if not first or _is_value(first) or is_missing(first):
         return False
     return len(row.filled) < usual and (len(row.filled) == 1 or len(row.cells) < usual - 1)
@@ -204,11 +215,6 @@ def _above_values(first: Row, below: Sequence[Row]) -> list[str]:
         if not is_missing(cell) and 2 * sum(map(_is_value, present)) > len(present):
             cells.append(cell)
     return cells
-
-
-def _is_header_of(first: Row, below: Sequence[Row]) -> bool:
-    cells = _above_values(first, below)
-    return bool(cells) and not any(map(_is_value, cells))
 
 
 def _is_header(first: Row, below: Sequence[Row]) -> bool:

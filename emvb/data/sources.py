@@ -133,6 +133,9 @@ def _sequence(number: int, source: Any) -> Table:
 def _join(parts: Sequence[Table]) -> Table:
     """Sequences one below the other, with their columns matched by name."""
     first = parts[0]
+    if all(len(part.columns) == 1 for part in parts):
+        # A series is often named after its sequence, and there is nothing to match.
+        parts = [Table((replace(first.columns[0], cells=p.columns[0].cells),)) for p in parts]
     for number, part in enumerate(parts, 1):
         if set(part.names) != set(first.names):
             raise InputError(

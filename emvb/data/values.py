@@ -15,7 +15,7 @@ from emvb.data.columns import Column, Table, automatic_name
 from emvb.errors import InputError
 
 
-def to_cells(values: Any, name: str) -> Array:
+def to_cells(values: Any, name: str, keep_padding: bool = False) -> Array:
     """One column from any library, in a form that `Column.cells` allows."""
     if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
         values = _from_pandas_extension(values)
@@ -36,7 +36,9 @@ def to_cells(values: Any, name: str) -> Array:
         raise _complex_error(name)
     if cells.dtype.kind == "b":
         return cells.view(np.uint8)
-    return cells if cells.dtype.kind in "iufMm" else _from_objects(cells.tolist(), name)
+    return (
+        cells if cells.dtype.kind in "iufMm" else _from_objects(cells.tolist(), name, keep_padding)
+    )
 
 
 def is_instance(source: Any, module: str, kind: str) -> bool:
@@ -60,7 +62,7 @@ def _from_pandas_extension(series: Any) -> Array:
     return series.astype(object).to_numpy(na_value=None)
 
 
-def _from_objects(cells: list, name: str) -> Array:
+def _from_objects(cells: list, name: str, keep_padding: bool) -> Array:
     """Python objects as numbers if all of them are, otherwise as text."""
     kinds = set(map(type, cells))
     if any(issubclass(kind, complex | np.complexfloating) for kind in kinds):
@@ -72,14 +74,15 @@ def _from_objects(cells: list, name: str) -> Array:
         # Rounding would merge long identifiers. As text they still convert if they are observed.
         if not (whole and (np.abs(values) >= LARGEST_EXACT_INTEGER).any()):
             return values
-    text = [None if type(cell) in absent else _to_text(cell) for cell in cells]
+    text = [None if type(cell) in absent else _to_text(cell, keep_padding) for cell in cells]
     return np.array(text, dtype=object)
 
 
-def _to_text(cell: Any) -> str | None:
+def _to_text(cell: Any, keep_padding: bool) -> str | None:
     if isinstance(cell, float | np.floating) and math.isnan(cell):
         return None
-    return str(cell.decode(errors="replace") if isinstance(cell, bytes) else cell).strip() or None
+    text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    return (text if keep_padding else text.strip()) or None
 
 
 def from_columns(items: Iterable[tuple[Any, Any]]) -> Table:

@@ -24,7 +24,10 @@ def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str
     Floats are read back exactly, and missing values are empty cells. Text that a spreadsheet
     would run as a formula gets a leading apostrophe.
     """
-    table = [Column(str(name), to_cells(values, name)) for name, values in columns.items()]
+    table = [
+        Column(str(name), to_cells(values, name, keep_padding=True))
+        for name, values in columns.items()
+    ]
     if len({len(column.cells) for column in table}) != 1:
         raise InputError("a CSV file needs at least one column, and all of the same length")
     if isinstance(destination, str | os.PathLike):
