@@ -1,0 +1,113 @@
+"""The blocks of a location-scale family, their priors, and the data that cannot support them."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.data import Data
+from emvb.errors import InputError
+from emvb.families.base import PER_COLUMN
+from emvb.kernels.linalg import invert, outer, whiten
+from emvb.priors import Block, InverseWishart, Normal, ScaledNormal
+from emvb.priors.part import Setting
+from emvb.priors.supports import Covariances, Real
+
+
+def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, Block]:
+    """The means, and the block of covariance matrices called `matrices`.
+
+    By default a component is expected to span 1/k of each column's standard deviation, on the
+    weakest evidence for which that expectation exists, and to lie within about ten of its own
+    standard deviations of the data's mean.
+    """
+    profile, (k, d) = setting.profile, setting.per_column
+    spread = _project(np.diag(profile.variance), layout)
+    sd = np.sqrt(np.diag(spread))
+
+    centre = np.full((k, d), setting.hyperparameter("mean", profile.mean, above=-np.inf))
+    on_means: Normal | ScaledNormal
+    if setting.stated("mean_covariance") is None:
+        on_means = ScaledNormal(centre, np.full(k, setting.hyperparameter("mean_precision", 0.01)))
+    elif setting.stated("mean_precision") is None:
+        unshared = Covariances((k, d // layout.b, layout.b, layout.b), k, d)
+        covariance = _matrix(setting, "mean_covariance", spread, unshared)
+        on_means = Normal(centre, invert(_blocks(covariance, unshared)))
+    else:
+        raise InputError(
+            "state either prior mean_precision (the conjugate prior) or mean_covariance "
+            "(means independent of covariances), not both"
+        )
+
+    freedom = setting.hyperparameter("degrees_of_freedom", layout.b + 2, above=layout.b - 1)
+    scale = _blocks(_matrix(setting, "scale", spread / k**2, layout), layout)
+    on_matrices = InverseWishart(np.full(layout.shape[:2], freedom), scale)
+    return setting.block(
+        "means", on_means, Real((k, d)), PER_COLUMN, guess=profile.mean, unit=sd, parent=matrices
+    ) | setting.block(
+        matrices,
+        on_matrices,
+        layout,
+        (*PER_COLUMN, "other_column"),
+        guess=_blocks(spread, layout),
+        unit=_blocks(outer(sd, sd), layout),
+    )
+
+
+def _blocks(matrix: Array, layout: Covariances) -> Array:
+    """One d × d matrix as every block of the layout."""
+    return np.full(layout.shape, matrix[layout.cells][: layout.shape[1]])
+
+
+def _project(matrix: Array, layout: Covariances) -> Array:
+    """The nearest d × d matrix of the layout's structure: its diagonal, or that diagonal's mean."""
+    blocks = matrix[layout.cells]
+    projected = np.zeros_like(matrix)
+    projected[layout.cells] = blocks.mean(axis=0) if layout.shape[1] == 1 else blocks
+    return projected
+
+
+def _matrix(setting: Setting, key: str, default: Array, layout: Covariances) -> Array:
+    """A hyperparameter stated as a d × d matrix, its diagonal, or one number for all of that."""
+    stated, d = setting.stated(key), layout.d
+    if stated is None:
+        return setting.record(key, default)
+    if stated.shape in ((), (1,), (d,)):
+        stated = np.eye(d) * stated
+    valid = stated.shape == (d, d) and np.allclose(stated, stated.T, rtol=1e-9, atol=0)
+    if not (valid and np.isfinite(whiten(stated)[1])):
+        raise InputError(
+            f"prior {setting.prefix}{key} must be a symmetric positive definite {d} × {d} matrix, "
+            "its diagonal, or one positive number"
+        )
+    return setting.record(key, _project(stated, layout))
+
+
+def refuse_dependent_columns(data: Data, standardise: Callable[[Array], Array]) -> None:
+    """Name columns that are linear in one another, under which the likelihood has no maximum."""
+    d = len(data.columns)
+    if len(data) <= d:
+        raise InputError(
+            f"the data have shape {len(data)} × {d}, but a full covariance needs more rows than "
+            "columns; use covariance 'diag' or a method with a prior, such as 'vb'"
+        )
+    # Full rank on a sample settles it. Only a suspect sample costs a pass over all the rows.
+    sample = data.cells(slice(None, None, max(1, len(data) // (500 + 10 * d))))
+    for pieces in ([sample], (cells for _, cells, _ in data.chunks())):
+        gram = np.zeros((d + 1, d + 1))
+        for cells in pieces:
+            points = standardise(cells)[:, ~np.isnan(cells).any(axis=0)]
+            points = np.vstack([points, np.ones(points.shape[1])])
+            gram += points @ points.T
+        complete = gram[d, d]
+        if complete <= d + 1 and data.missing:
+            return
+        sums = gram[d, :d]
+        values, vectors = np.linalg.eigh(gram[:d, :d] - outer(sums, sums) / complete)
+        if values[0] > 1e-13 * values[-1]:
+            return
+    involved = [repr(name) for name, v in zip(data.columns, vectors[:, 0], strict=True) if v**2 > 1e-8]
+    raise InputError(
+        f"columns {', '.join(involved)} are proportional or linearly dependent, so their "
+        "covariance is singular; leave one out with `columns`"
+    )

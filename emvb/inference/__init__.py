@@ -1,0 +1,1 @@
+"""EM and VB for any `protocols.Joint`: one loop, climbing one function."""

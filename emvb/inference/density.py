@@ -1,0 +1,117 @@
+"""The model with z summed out, as a smooth function of free coordinates u.
+
+This is the density of the PyMC model, in the same coordinates and order. Its gradient costs one
+E-step: by Fisher's identity, ∇ ln p(x; θ) = ∇ Q(θ, θ_old) at θ = θ_old.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.inference.em import Ascent
+from emvb.inference.sweep import Sweep
+from emvb.priors import Beliefs, Point, Role
+from emvb.priors.block import batch_size, guesses, parents_first, total_penalty
+from emvb.priors.supports import flatten
+
+_NUDGE = 1e-4
+
+
+class Density:
+    """Functions of a batch of coordinates (batch, size). Priors count as the blocks' roles say."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.joint, self.blocks = sweep, sweep.joint, sweep.joint.blocks
+        self.slots: dict[str, slice] = {}
+        self.size = 0
+        for name in parents_first(self.blocks):
+            if self.blocks[name].role is not Role.FIXED:
+                self.slots[name] = slice(self.size, self.size + self.blocks[name].support.size)
+                self.size = self.slots[name].stop
+
+    def points(self, u: Array) -> Beliefs:
+        """θ at each row of u."""
+        return guesses(self.blocks, len(u)) | {
+            name: Point(self.blocks[name].support.constrain(u[:, slot]))
+            for name, slot in self.slots.items()
+        }
+
+    def coordinates(self, beliefs: Beliefs) -> Array:
+        """u at a batch of points, or at the centres of distributions."""
+        u = np.empty((batch_size(beliefs), self.size))
+        for name, slot in self.slots.items():
+            block = self.blocks[name]
+            inside = block.support.interior(beliefs[name].typical, block.unit)
+            u[:, slot] = block.support.unconstrain(inside)
+        return u
+
+    def log_jacobian(self, points: Beliefs) -> tuple[Array, Array]:
+        """ln |dθ/du| and its gradient."""
+        value, gradient = np.zeros(size := batch_size(points)), np.empty((size, self.size))
+        for name, slot in self.slots.items():
+            term, gradient[:, slot] = self.blocks[name].support.log_jacobian(points[name].mean)
+            value += term
+        return value, gradient
+
+    def terms(self, u: Array) -> tuple[Array, ...]:
+        """ln p(x | θ), and the prior's log-density in u. Where θ is out of range, their sum is −∞."""
+
+        def one(piece: Array) -> tuple[Array, Array]:
+            infer = self.joint.local_step(points := self.points(piece))
+            likelihood = self.sweep.total(lambda shard: infer(shard).bound)
+            prior = self.log_jacobian(points)[0] - total_penalty(self.blocks, points)
+            return _or_impossible(likelihood), _or_impossible(prior)
+
+        return self.sweep.in_pieces(one, u)
+
+    def __call__(self, u: Array) -> Array:
+        """ln p(x, u)."""
+        likelihood, prior = self.terms(u)
+        return likelihood + prior
+
+    def slope(self, statistics: Any, points: Beliefs) -> Array:
+        """The gradient in u of Q + ln prior, with no Jacobian term."""
+        gradient = np.empty((batch_size(points), self.size))
+        for name, slot in self.slots.items():
+            natural = self.joint.gradient(name, statistics, points)
+            gradient[:, slot] = self.blocks[name].support.pull_back(points[name].mean, natural)
+        return gradient
+
+    def value_and_gradient(self, u: Array, jacobian: bool = True) -> tuple[Array, ...]:
+        """ln p(x, u) or, without the Jacobian, what `em` and `map` maximise; and its gradient."""
+
+        def one(piece: Array) -> tuple[Array, Array]:
+            value, _, statistics = Ascent(self.sweep).e_step(points := self.points(piece))
+            gradient = self.slope(statistics, points)
+            if jacobian:
+                term, slope = self.log_jacobian(points)
+                value, gradient = value + term, gradient + slope
+            return _or_impossible(value), gradient
+
+        return self.sweep.in_pieces(one, u)
+
+    def steps(self, centre: Array) -> Array:
+        """(size,) a change in each coordinate that alters the model appreciably at `centre`."""
+        points, steps = self.points(centre[None]), np.empty(self.size)
+        for name, slot in self.slots.items():
+            block = self.blocks[name]
+            unit = np.sqrt(block.column_variances(points)) if block.parent else block.unit
+            steps[slot] = block.support.steps(points[name].mean, unit)[0]
+        return steps
+
+    def differentiate(self, function: Any, centre: Array) -> Array:
+        """(size, outputs) the derivatives of a batched function, by central differences."""
+        nudges = np.diag(_NUDGE * self.steps(centre))
+        above, below = centre + nudges, centre - nudges
+        high, low = np.split(flatten(function(np.concatenate([above, below]))), 2)
+        return (high - low) / (above - below).diagonal()[:, None]
+
+    def curvature(self, centre: Array, jacobian: bool = True) -> Array:
+        """Minus the Hessian."""
+        hessian = self.differentiate(lambda u: self.value_and_gradient(u, jacobian)[1], centre)
+        return -(hessian + hessian.T) / 2
+
+
+def _or_impossible(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, -np.inf)

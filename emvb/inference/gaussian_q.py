@@ -1,0 +1,145 @@
+"""The best Gaussian q(u) for a density: ADVI's objective, climbed without its noise.
+
+    ELBO(m, L) = E ln p(x, m + L ε) + ln |L| + (size / 2)(1 + ln 2π),    ε ~ N(0, I)
+
+The expectation is taken over fixed draws, so that L-BFGS applies. The draws are antithetic and
+whitened, which makes it exact for a Gaussian posterior. They are renewed and multiplied until new
+ones no longer move the optimum, and the ELBO that is reported comes from yet others.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.optimize import minimize
+
+from emvb.arrays import Array, Rng
+from emvb.inference.density import Density
+from emvb.priors.normal import LOG_TWO_PI
+
+#: q is final when fitting it to new draws gains fewer nats than this.
+SETTLED = 0.02
+MOST_DRAWS = 2**15
+#: Monte Carlo effort stops growing when one more step would pass about this many nanoseconds.
+_PATIENCE = 2e9
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianQ:
+    """u ~ N(mean, root rootᵀ), with `root` lower triangular, and diagonal for mean field."""
+
+    mean: Array
+    root: Array
+
+    def sample(self, count: int, rng: Rng) -> Array:
+        return self.mean + rng.standard_normal((count, len(self.mean))) @ self.root.T
+
+    def log_density(self, u: Array) -> Array:
+        noise = solve_triangular(self.root, (u - self.mean).T, lower=True, check_finite=False)
+        return (len(self.mean) - (noise**2).sum(axis=0)) / 2 - self.entropy
+
+    @property
+    def entropy(self) -> float:
+        return float(np.log(self.root.diagonal()).sum() + len(self.mean) * (1 + LOG_TWO_PI) / 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Climb:
+    """The end of an optimisation; `history` is (evaluations, objective on the fixed draws)."""
+
+    q: GaussianQ
+    converged: bool
+    history: Array
+
+
+def laplace(density: Density, centre: Array) -> GaussianQ:
+    """A Gaussian with the curvature at `centre`, made no wider than a natural step anywhere."""
+    steps = density.steps(centre)
+    curvature = np.nan_to_num(density.curvature(centre) * np.outer(steps, steps))
+    sizes, axes = np.linalg.eigh(curvature)
+    covariance = axes / np.maximum(np.abs(sizes), 1) @ axes.T
+    return GaussianQ(centre, steps[:, None] * np.linalg.cholesky(covariance))
+
+
+def balanced_noise(count: int, size: int, rng: Rng) -> Array:
+    """(count, size) draws with no odd moments and exactly the identity for their covariance."""
+    half = rng.standard_normal((count // 2, size))
+    half = solve_triangular(np.linalg.cholesky(half.T @ half / len(half)), half.T, lower=True).T
+    return np.concatenate([half, -half])
+
+
+def optimise(density: Density, start: GaussianQ, full_rank: bool, max_iter: int, rng: Rng) -> Climb:
+    """Climb from `start`, whose shape also sets the scale of the search."""
+    q, geometry = start, start.root
+    if not full_rank:
+        # For a Gaussian posterior, the best mean field has the conditional variances.
+        inverse = solve_triangular(geometry, np.eye(len(geometry)), lower=True)
+        q = GaussianQ(q.mean, np.diag((inverse**2).sum(axis=0) ** -0.5))
+    count, values = max(32, 2 * density.size + 16), list[float]()
+    for stage in range(12):
+        before = len(values)
+        q = _climb(density, q, geometry, balanced_noise(count, density.size, rng), full_rank, max_iter - before, values)
+        geometry = q.root if full_rank else geometry
+        gain = max(values[before:]) - values[before]
+        # Two stages can agree by luck, so cheap problems are held to more draws.
+        enough = count >= 512 or count * density.sweep.work > _PATIENCE / 50
+        converged = bool(stage > 0 and gain < SETTLED and enough)
+        if converged or len(values) >= max_iter or count >= MOST_DRAWS:
+            break
+        count = min(MOST_DRAWS, count * (4 if count * density.sweep.work < _PATIENCE / 50 else 2))
+    return Climb(q, converged, np.column_stack([np.arange(len(values)), values]))
+
+
+def _climb(
+    density: Density,
+    q: GaussianQ,
+    geometry: Array,
+    noise: Array,
+    full_rank: bool,
+    evaluations: int,
+    values: list[float],
+) -> GaussianQ:
+    """L-BFGS over the mean q.mean + geometry a and the root q.root T, with T's diagonal in logs."""
+    size = density.size
+    cells = np.tril_indices(size) if full_rank else np.diag_indices(size)
+    on_diagonal = cells[0] == cells[1]
+
+    def unpack(x: Array) -> tuple[GaussianQ, Array]:
+        entries, factor = np.where(on_diagonal, np.exp(x[size:]), x[size:]), np.zeros((size, size))
+        factor[cells] = entries
+        return GaussianQ(q.mean + geometry @ x[:size], q.root @ factor), entries
+
+    def loss(x: Array) -> tuple[float, Array]:
+        trial, entries = unpack(x)
+        heights, slopes = density.value_and_gradient(trial.mean + noise @ trial.root.T)
+        elbo = heights.mean() + trial.entropy
+        by_factor = ((slopes @ q.root).T @ noise / len(noise))[cells]
+        by_entry = np.where(on_diagonal, by_factor * entries + 1, by_factor)
+        gradient = np.concatenate([slopes.mean(axis=0) @ geometry, by_entry])
+        sound = np.isfinite(elbo) and np.isfinite(gradient).all()
+        if len(values) == first:
+            values.append(elbo)
+        else:
+            values.append(max(values[-1], elbo) if sound else values[-1])
+        # A step into overflow looks like a steep wall, from which the line search backs away.
+        return (values[first] - elbo, -gradient) if sound else (1e3, np.zeros_like(x))
+
+    first, start = len(values), np.zeros(size + len(on_diagonal))
+    limits = {"maxfun": evaluations, "maxiter": evaluations, "maxcor": 30}
+    options = limits | {"gtol": 0.01 / np.sqrt(len(start)), "ftol": 1e-6}
+    return unpack(minimize(loss, start, jac=True, method="L-BFGS-B", options=options).x)[0]
+
+
+def estimate_elbo(density: Density, q: GaussianQ, rng: Rng) -> tuple[float, float]:
+    """The ELBO on fresh draws, and its standard error: 0.01 nat, if that is affordable."""
+    ratios, count = np.empty(0), 256
+    while True:
+        # Antithetic pairs cancel the odd part of the log ratio, and are independent of each other.
+        u = q.sample(count // 2, rng)
+        pairs = density(np.concatenate([u, 2 * q.mean - u])).reshape(2, -1).mean(axis=0)
+        ratios = np.append(ratios, pairs - q.log_density(u))
+        error, drawn = ratios.std(ddof=1) / np.sqrt(len(ratios)), 2 * len(ratios)
+        costly = drawn >= MOST_DRAWS or drawn * density.sweep.work > _PATIENCE
+        if costly or (drawn >= 4096 and not error > 0.01):
+            return float(ratios.mean()), float(error)
+        count = drawn

@@ -1,0 +1,111 @@
+"""Standard errors from the observed information, and how much information the labels hide.
+
+    observed information = complete information − missing information
+
+The first is the curvature of ln p(x; θ) and the second that of Q(θ, θ̂); both come from differences
+of exact gradients. Parameters on the edge of their range are held there.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from emvb.arrays import Array, Parameters
+from emvb.inference.density import Density
+from emvb.inference.em import Ascent
+from emvb.priors import Beliefs
+from emvb.priors.supports import Support
+
+#: An entry is on the edge when fewer rows than this would notice it being moved there.
+_EDGE_ROWS = 1e-3
+#: A direction with a smaller share of its complete information is not identified.
+_FLAT = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Information:
+    """What the curvature at a maximum says.
+
+    Attributes:
+        standard_errors: Shaped like the parameters: 0 where fixed, and NaN on the edge of the range
+            or along a direction that is not identified.
+        boundary: For each block, which entries are on the edge of their range.
+        missing_fractions: The eigenvalues of complete⁻¹ × missing information, largest first. The
+            largest is EM's rate of convergence.
+        missing_by_parameter: Shaped like the parameters: the share of each one's variance that
+            would vanish if the latent variables were seen.
+        unidentified: The number of directions in which the likelihood is flat.
+    """
+
+    standard_errors: Parameters
+    boundary: Parameters
+    missing_fractions: Array
+    missing_by_parameter: Parameters
+    unidentified: int
+
+
+def information(density: Density, beliefs: Beliefs) -> Information:
+    """The information at a maximum, which is a batch of one point."""
+    blocks, centre = density.blocks, density.coordinates(beliefs)[0]
+    margins = {
+        name: block.support.margin(beliefs[name].mean, block.unit) for name, block in blocks.items()
+    }
+    edge = {
+        name: (margin * density.sweep.data.n < _EDGE_ROWS) & (name in density.slots)
+        for name, margin in margins.items()
+    }
+    basis = _interior_basis(density, centre, edge)
+    observed = basis.T @ density.curvature(centre, jacobian=False) @ basis
+    complete = basis.T @ _complete_information(density, centre) @ basis
+
+    # Axes in which the complete information is the identity and the observed is diagonal.
+    sizes, axes = np.linalg.eigh(np.nan_to_num(complete))
+    informed = sizes > 1e-12 * sizes.max(initial=0)
+    whitening = axes[:, informed] / np.sqrt(sizes[informed])
+    shares, rotation = np.linalg.eigh(whitening.T @ np.nan_to_num(observed) @ whitening)
+    directions, blind, flat = basis @ whitening @ rotation, basis @ axes[:, ~informed], shares < _FLAT
+
+    errors, fractions, boundary = {}, {}, {}
+    for name, block in blocks.items():
+        slopes = density.differentiate(lambda u, n=name: density.points(u)[n].mean, centre).T
+        loadings = (slopes @ directions) ** 2
+        variance = loadings[:, ~flat] @ (1 / shares[~flat])
+        unknown = loadings[:, flat].sum(axis=1) > 1e-4 * loadings.sum(axis=1)
+        unknown |= ((slopes @ blind) ** 2).sum(axis=1) > 1e-6 * ((slopes @ basis) ** 2).sum(axis=1)
+        variance = np.where(unknown | edge[name].ravel(), np.nan, variance)
+        fraction = np.clip(1 - loadings.sum(axis=1) / variance, 0, 1)
+        errors[name] = _public(block.support, np.sqrt(variance))
+        fractions[name] = _public(block.support, fraction)
+        boundary[name] = _public(block.support, edge[name]).astype(bool)
+    unidentified = int(flat.sum() + (~informed).sum())
+    return Information(errors, boundary, np.clip(1 - shares, 0, 1), fractions, unidentified)
+
+
+def _public(support: Support, entries: Array) -> Array:
+    return support.publish(entries.reshape(1, *support.shape))[0]
+
+
+def _interior_basis(density: Density, centre: Array, edge: Parameters) -> Array:
+    """(size, free) directions in u, of natural length, along which no edge entry moves."""
+    steps = density.steps(centre)
+    if not any(flags.any() for flags in edge.values()):
+        return np.diag(steps)
+
+    def held(u: Array) -> Array:
+        points = density.points(u)
+        odds = [
+            density.blocks[name].support.edge_coordinates(points[name].mean)[:, flags[0]]
+            for name, flags in edge.items()
+            if flags.any()
+        ]
+        return np.concatenate(odds, axis=1)
+
+    axes, sizes, _ = np.linalg.svd(density.differentiate(held, centre) * steps[:, None])
+    return steps[:, None] * axes[:, int((sizes > 1e-3).sum()) :]
+
+
+def _complete_information(density: Density, centre: Array) -> Array:
+    """The curvature of Q(θ, θ̂): θ moves, and the statistics of the E-step at θ̂ stay."""
+    statistics = Ascent(density.sweep).e_step(density.points(centre[None])).statistics
+    hessian = density.differentiate(lambda u: density.slope(statistics, density.points(u)), centre)
+    return -(hessian + hessian.T) / 2

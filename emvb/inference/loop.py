@@ -1,0 +1,159 @@
+"""The one loop: monotone steps, SQUAREM extrapolation and stopping, for many runs side by side."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.errors import InputError, require_count
+from emvb.inference.states import States
+
+RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
+    "running",
+    "converged",
+    "max_iter",
+    "degenerate",
+    "failed",
+)
+
+_STOPS = ("gain", "parameters")
+_ROUNDING = 4 * np.finfo(float).eps
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """When a run ends, and how it gets there.
+
+    Attributes:
+        max_iter: The most E and M steps in one run.
+        tol: The threshold; 0 never stops early.
+        stop: "gain" compares it with the projected remaining rise in F, in nats, and "parameters"
+            with the length of one step, in units of the data's spread.
+        accelerate: Whether to extrapolate.
+    """
+
+    max_iter: int
+    tol: float
+    stop: str = "gain"
+    accelerate: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("max_iter", self.max_iter, least=0)
+        if not isinstance(self.tol, Real) or not 0 <= self.tol < math.inf:
+            raise InputError(f"tol must be a number of at least 0, not {self.tol!r}")
+        if self.stop not in _STOPS:
+            raise InputError(f"stop must be {' or '.join(map(repr, _STOPS))}, not {self.stop!r}")
+
+
+class Runs:
+    """Runs from several starts. Each attribute has one entry for each run.
+
+    Attributes:
+        state, value, counts: The current θ, F there, and the components' effective rows.
+        following: The result of an M-step from `state`.
+        progress: The rise in F over the last call of `advance`.
+        reasons: Why a run is degenerate or failed.
+        histories: (iterations, F) after each accepted step.
+    """
+
+    def __init__(self, states: States, starts: Array, stopping: Stopping) -> None:
+        self.states, self.stopping, self.starts = states, stopping, starts
+        self.state = starts.copy()
+        self.value, self.counts, self.following = states.step(starts)
+        size = len(starts)
+        self.iterations = np.zeros(size, dtype=int)
+        self.status = np.full(size, RUNNING, dtype=object)
+        self.reasons = np.full(size, "", dtype=object)
+        self.progress = np.full(size, np.inf)
+        self._gain = np.zeros(size)
+        # 1 / (1 − rate) of the slowest mode lately seen, and the longest extrapolation allowed.
+        self._horizon, self._reach = np.ones(size), np.full(size, 4.0)
+        self._log: list[tuple[Array, Array, Array]] = []
+        self._record(everyone := np.arange(size))
+        self._finish(everyone[~np.isfinite(self.value)], FAILED, self.state)
+        self._enforce_limit(everyone)
+
+    def advance(self, runs: Array) -> None:
+        """Take some runs through one plain step and then, if allowed, one extrapolation."""
+        before, value = self.state[runs], self.value[runs]
+        self._plain_step(runs)
+        if self.stopping.accelerate:
+            room = self.iterations[runs] + 2 <= self.stopping.max_iter
+            if (going := (self.status[runs] == RUNNING) & room).any():
+                self._extrapolate(runs[going], before[going])
+        self.progress[runs] = self.value[runs] - value
+        self._enforce_limit(runs)
+
+    def complete(self) -> None:
+        while len(runs := np.flatnonzero(self.status == RUNNING)):
+            self.advance(runs)
+
+    def history(self, run: int) -> Array:
+        """(steps, 2) the iterations so far and F, after each of a run's accepted steps."""
+        runs, iterations, values = map(np.concatenate, zip(*self._log, strict=True))
+        return np.column_stack([iterations, values])[runs == run]
+
+    def _plain_step(self, runs: Array) -> None:
+        value, counts, following = self.states.step(self.following[runs])
+        if not (sound := np.isfinite(value)).all():
+            # Such a run keeps its last sound state, and the one after it shows what went wrong.
+            self._finish(runs[~sound], FAILED, self.following)
+            runs, value, counts, following = (a[sound] for a in (runs, value, counts, following))
+        gain = value - self.value[runs]
+        self.iterations[runs] += 1
+        self._move(runs, self.following[runs], value, counts, following)
+        if self.stopping.tol > 0 and len(runs):
+            self._finish(runs[self._has_converged(runs, gain)], CONVERGED, self.state)
+
+    def _has_converged(self, runs: Array, gain: Array) -> Array:
+        if self.stopping.stop == "parameters":
+            step = self.states.position(self.following[runs]) - self.states.position(self.state[runs])
+            return np.linalg.norm(step, axis=1) < self.stopping.tol
+        if self.stopping.accelerate:
+            remaining = np.maximum(gain * self._horizon[runs], self.progress[runs])
+        else:
+            # Gains shrink by r² a step, so those to come sum to r² / (1 − r²) times this one.
+            fall = self._gain[runs] - gain
+            remaining = np.where(fall > 0, np.maximum(gain, gain**2 / fall), np.inf)
+            self._gain[runs] = gain
+        return (remaining < self.stopping.tol) | (gain <= _ROUNDING * np.abs(self.value[runs]))
+
+    def _extrapolate(self, runs: Array, x0: Array) -> None:
+        """SQUAREM (Varadhan and Roland, 2008): jump along two steps, and keep it if F is higher."""
+        x1, x2 = self.state[runs], self.following[runs]
+        p0, p1, p2 = self.states.position(np.concatenate([x0, x1, x2])).reshape(3, len(runs), -1)
+        r, v = p1 - p0, p2 - 2 * p1 + p0
+        wanted = np.fmax(np.sqrt((r * r).sum(axis=1) / (v * v).sum(axis=1)), 1)
+        length = np.minimum(wanted, self._reach[runs])
+        step = length[:, None]
+        # The jump may leave the parameter space. Only an M-step's result is ever judged or kept.
+        _, _, settled = self.states.step(x0 + 2 * step * (x1 - x0) + step**2 * (x2 - 2 * x1 + x0))
+        value, counts, following = self.states.step(settled)
+        self.iterations[runs] += 2
+        better = (value >= self.value[runs]) & np.isfinite(value)
+        self._horizon[runs] = np.maximum(np.minimum(wanted, 1e6), self._horizon[runs] / 2)
+        grown = np.maximum(self._reach[runs], 4 * length)
+        self._reach[runs] = np.where(better, grown, np.maximum(length / 4, 1))
+        self._move(runs[better], settled[better], value[better], counts[better], following[better])
+
+    def _move(self, runs: Array, state: Array, value: Array, counts: Array, following: Array) -> None:
+        self.state[runs], self.value[runs] = state, value
+        self.counts[runs], self.following[runs] = counts, following
+        self._record(runs)
+
+    def _record(self, runs: Array) -> None:
+        self._log.append((runs, self.iterations[runs], self.value[runs]))
+
+    def _enforce_limit(self, runs: Array) -> None:
+        spent = (self.status[runs] == RUNNING) & (self.iterations[runs] >= self.stopping.max_iter)
+        self._finish(runs[spent], MAX_ITER, self.state)
+
+    def _finish(self, runs: Array, status: str, examined: Array) -> None:
+        if not len(runs):
+            return
+        reasons = self.states.diagnose(examined[runs], self.counts[runs])
+        unexplained = "the objective stopped being finite" if status == FAILED else ""
+        self.status[runs] = [DEGENERATE if reason else status for reason in reasons]
+        self.reasons[runs] = [reason or unexplained for reason in reasons]

@@ -1,0 +1,82 @@
+"""Where runs start: an M-step from a guess at the labels. No guess depends on the data's units."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from emvb.arrays import Array, Rng
+from emvb.inference.states import States
+from emvb.kernels.clustering import partition
+from emvb.kernels.simd import padded
+from emvb.priors.block import guesses
+from emvb.protocols import Shard
+
+#: Makes q(z) as (k, rows). Guesses are made on demand, so that only a few exist at once.
+type Guess = Callable[[], Array]
+
+
+class Starts:
+    """Starting states for the data of one sweep."""
+
+    def __init__(self, states: States, rng: Rng) -> None:
+        self.states, self.rng = states, rng
+        self.data, self.k = states.sweep.data, states.joint.k
+        self.weights = self.data.frequencies()
+
+    @cached_property
+    def points(self) -> Array:
+        """The rows as standardised points (dimensions, rows)."""
+        return self.states.joint.embed(self.data)
+
+    @cached_property
+    def _whitened(self) -> Array:
+        """The points with their correlations removed, which parts parallel, elongated clusters."""
+        centred = self.points - (self.points @ self.weights / self.data.n)[:, None]
+        variances, axes = np.linalg.eigh(centred * self.weights @ centred.T)
+        return (axes / np.sqrt(np.maximum(variances, 1e-6 * variances[-1] + 1e-300))).T @ centred
+
+    def fresh(self, count: int) -> Array:
+        """States from partitions of five kinds in turn, since no one kind suits all data."""
+        return self.from_guesses([self._partition(index % 5) for index in range(count)])
+
+    def _partition(self, kind: int) -> Guess:
+        careful = kind in (0, 2, 3)
+        uniforms = self.rng.random((self.k, 2 + int(np.log(self.k)) if careful else 1))
+        # Stressing a few columns finds clusters that the noise in the others would hide.
+        stress = self.rng.exponential(size=(len(self.points), 1)) ** 2
+        points = self._whitened if kind == 3 else self.points
+
+        def guess() -> Array:
+            view = padded(points * stress if kind == 2 else points)
+            found = partition(view, padded(self.weights, 0), uniforms, kind != 1, 3 * careful)
+            return self._agreeing_with_labels(found[: len(self.data)] == np.arange(self.k)[:, None])
+
+        return guess
+
+    def _agreeing_with_labels(self, q: Array) -> Array:
+        """A partition renumbered to match the known labels best, and overruled by them."""
+        if self.data.labels is None:
+            return q
+        from scipy.optimize import linear_sum_assignment
+
+        known = self.data.labels == np.arange(self.k)[:, None]
+        _, order = linear_sum_assignment(known * self.weights @ q.T, maximize=True)
+        return np.where(self.data.labels >= 0, known, q[order])
+
+    def from_guesses(self, made: Sequence[Guess]) -> Array:
+        """One M-step from each guess, blurred so that every component sees a little of every row."""
+        sweep, joint = self.states.sweep, self.states.joint
+        blur = 0.1 / max(self.data.n, len(self.data), self.k)
+
+        def maximise(indices: Array) -> tuple[Array]:
+            q = np.stack([made[index]() for index in indices]) * (1 - self.k * blur) + blur
+            beliefs = guesses(joint.blocks, len(q))
+
+            def summarise(shard: Shard) -> object:
+                return joint.assume(beliefs, shard, padded(q[:, :, shard.span.rows]))[1]
+
+            statistics = joint.soften(sweep.total(summarise))
+            return (self.states.pack(joint.update(statistics, beliefs)),)
+
+        return sweep.in_pieces(maximise, np.arange(len(made)))[0]

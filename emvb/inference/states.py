@@ -1,0 +1,60 @@
+"""Beliefs as rows of one array, so that the loop can add, select and compare whole runs."""
+
+import math
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.inference.em import Ascent
+from emvb.priors import Beliefs, Point, Role
+from emvb.priors.block import prior_beliefs
+from emvb.priors.supports import flatten
+
+
+class States:
+    """The EM map on arrays of shape (runs, numbers in a belief)."""
+
+    def __init__(self, ascent: Ascent) -> None:
+        self.ascent, self.sweep, self.joint = ascent, ascent.sweep, ascent.sweep.joint
+        self._slots: dict[str, tuple[type, list[tuple[slice, tuple[int, ...]]]]] = {}
+        end = 0
+        for name, block in self.joint.blocks.items():
+            is_posterior = block.role is Role.POSTERIOR
+            template = prior_beliefs({name: block}, 1)[name] if is_posterior else Point(block.guess)
+            slots = []
+            for array in template.arrays.values():
+                slots.append((slice(end, end := end + math.prod(array.shape)), array.shape[1:]))
+            self._slots[name] = type(template), slots
+        self.size = end
+
+    def fits(self, beliefs: Beliefs) -> bool:
+        """Whether each belief is of the kind that its block's role calls for."""
+        return all(type(beliefs[name]) is kind for name, (kind, _) in self._slots.items())
+
+    def pack(self, beliefs: Beliefs) -> Array:
+        arrays = [array for name in self._slots for array in beliefs[name].arrays.values()]
+        return np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)
+
+    def unpack(self, states: Array) -> Beliefs:
+        return {
+            name: kind(*[states[:, slot].reshape(-1, *shape) for slot, shape in slots])
+            for name, (kind, slots) in self._slots.items()
+        }
+
+    def step(self, states: Array) -> tuple[Array, ...]:
+        """F at each state, its components' effective rows, and the state that follows it."""
+
+        def one(piece: Array) -> tuple[Array, ...]:
+            expectation, following = self.ascent.iterate(self.unpack(piece))
+            return expectation.value, expectation.counts, self.pack(following)
+
+        return self.sweep.in_pieces(one, states)
+
+    def position(self, states: Array) -> Array:
+        """The states as points in a space where distance is free of the data's units."""
+        beliefs = self.unpack(states)
+        scaled = [beliefs[name].typical / block.unit for name, block in self.joint.blocks.items()]
+        return np.concatenate([flatten(values) for values in scaled], axis=1)
+
+    def diagnose(self, states: Array, counts: Array) -> list[str]:
+        return self.joint.diagnose(self.unpack(states), counts)

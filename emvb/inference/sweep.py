@@ -1,0 +1,123 @@
+"""Passes over the data: cache-sized shards, shared among threads and added in a fixed order.
+
+Where the data are cut depends on the model alone, so no result depends on the number of threads.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from emvb.arrays import Array
+from emvb.data import Data
+from emvb.kernels.simd import LANES
+from emvb.priors import Beliefs
+from emvb.protocols import Joint, Shard
+
+#: Numbers in one shard's table or encoding; in the tables of one piece of a batch; and in all the
+#: encodings, if they are to be kept between passes.
+SHARD_CELLS = 2**17
+PIECE_CELLS = 2**19
+CACHED_CELLS = 2**23
+
+
+class Sweep:
+    """A model and the data that it passes over."""
+
+    def __init__(self, joint: Joint, data: Data, threads: int | None = None) -> None:
+        self.joint, self.data = joint, data
+        self.threads = threads or available_threads()
+        widest = max(joint.k, joint.width)
+        self.spans = joint.spans(data, max(32, SHARD_CELLS // widest // LANES) * LANES)
+        longest = max(span.rows.stop - span.rows.start for span in self.spans)
+        state = sum(block.guess.size for block in joint.blocks.values())
+        self.piece = max(1, PIECE_CELLS // (longest * joint.k + 8 * state))
+        self._keep = len(self.spans) == 1 or len(data) * (joint.width + 1) <= CACHED_CELLS
+        self._shards: dict[int, Shard] = {}
+
+    @property
+    def work(self) -> int:
+        """Roughly the nanoseconds that one E-step takes."""
+        parameters = sum(block.guess.size for block in self.joint.blocks.values())
+        return len(self.data) * (4 * self.joint.k + parameters // 8)
+
+    def _shard(self, index: int) -> Shard:
+        if (shard := self._shards.get(index)) is None:
+            shard = self.joint.shard(self.data, self.spans[index])
+            if self._keep:
+                self._shards[index] = shard
+        return shard
+
+    def map[T](self, function: Callable[[Shard], T]) -> Iterator[T]:
+        """The function of each shard, in order."""
+        return self._spread(lambda index: function(self._shard(index)), range(len(self.spans)))
+
+    def total(self, function: Callable[[Shard], Any]) -> Any:
+        """The sum over shards of a function whose values add, or are tuples or dicts of such."""
+        return reduce(add, self.map(function))
+
+    def marginals(self, beliefs: Beliefs, hard: bool = False) -> Array:
+        """(batch, k, rows) frequency × q(z), for all the rows at once."""
+        infer = self.joint.local_step(beliefs, hard)
+        pieces = self.map(lambda shard: infer(shard).marginals[:, :, : shard.size])
+        return np.concatenate(list(pieces), axis=2)
+
+    def in_pieces(
+        self, function: Callable[[Array], tuple[Array, ...]], batch: Array
+    ) -> tuple[Array, ...]:
+        """A function of a batch, applied to as many members at a time as fit in the cache."""
+        if len(batch) <= self.piece:
+            return function(batch)
+        pieces = [batch[i : i + self.piece] for i in range(0, len(batch), self.piece)]
+        # Threads take either the pieces or, inside the function, the shards.
+        spread: Any = self._spread if len(self.spans) == 1 else map
+        return tuple(map(np.concatenate, zip(*spread(function, pieces), strict=True)))
+
+    def _spread[S, T](self, function: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:
+        if min(self.threads, len(items)) == 1:
+            yield from map(function, items)
+            return
+        quiet, pool = np.errstate(all="ignore")(function), _pool(self.threads, os.getpid())
+        # A window at a time, so that finished results do not pile up in memory.
+        window = 32 * self.threads
+        for start in range(0, len(items), window):
+            yield from pool.map(quiet, items[start : start + window])
+
+
+def add(left: Any, right: Any) -> Any:
+    if isinstance(left, tuple):
+        return tuple(map(add, left, right))
+    if isinstance(left, dict):
+        return {key: add(value, right[key]) for key, value in left.items()}
+    return left + right
+
+
+def available_threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """One pool for each size. A forked child needs its own, because threads do not survive."""
+    return ThreadPoolExecutor(threads, thread_name_prefix="emvb")
+
+
+@contextmanager
+def numerics() -> Iterator[None]:
+    """The conditions under which inference runs.
+
+    NaN is how a member of a batch reports failure, so NumPy need not warn of it. BLAS gets one
+    thread, because the shards have the others and its sums would depend on their number.
+    """
+    with np.errstate(all="ignore"), _blas().limit(limits=1):
+        yield
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")

@@ -1,0 +1,80 @@
+"""The E-step for independent labels: a table of scores becomes responsibilities, in place.
+
+Shapes: `table` is (batch, k, rows), `log_weights` (batch, k), `frequencies` (rows,).
+Each kernel returns the rows' log normalisers (batch, rows), their weighted sum (batch,) and the
+expected counts (batch, k), and leaves frequency × responsibility in the table.
+"""
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.kernels.simd import LANES, exp, if_greater, kernel, load, log, splat, store, total
+
+_TILE = 256
+
+
+@kernel
+def softmax(table: Array, log_weights: Array, frequencies: Array) -> tuple[Array, Array, Array]:
+    """q(z) = p(z | x): the normaliser is ln Σ_j exp(score_j + log weight_j)."""
+    batch, k, rows = table.shape
+    normalisers = np.empty((batch, rows))
+    bounds, counts = np.zeros(batch), np.zeros((batch, k))
+    sums = np.empty(_TILE)
+    # Short separate loops over a tile let the processor overlap the long exp and log chains.
+    for s in range(batch):
+        for start in range(0, rows, _TILE):
+            stop = min(start + _TILE, rows)
+            for t in range(start, stop, LANES):
+                top = splat(-np.inf)
+                for j in range(k):
+                    score = load(table, (s, j, t)) + log_weights[s, j]
+                    top = if_greater(top, score, top, score)
+                store(normalisers, (s, t), top)
+                store(sums, (t - start,), splat(0.0))
+            for j in range(k):
+                for t in range(start, stop, LANES):
+                    score = load(table, (s, j, t)) + log_weights[s, j]
+                    odds = exp(score - load(normalisers, (s, t)))
+                    store(table, (s, j, t), odds)
+                    store(sums, (t - start,), load(sums, (t - start,)) + odds)
+            bound = splat(0.0)
+            for t in range(start, stop, LANES):
+                mass, frequency = load(sums, (t - start,)), load(frequencies, (t,))
+                normaliser = load(normalisers, (s, t)) + log(mass)
+                store(normalisers, (s, t), normaliser)
+                store(sums, (t - start,), frequency / mass)
+                bound += frequency * normaliser
+            bounds[s] += total(bound)
+            for j in range(k):
+                count = splat(0.0)
+                for t in range(start, stop, LANES):
+                    responsibility = load(table, (s, j, t)) * load(sums, (t - start,))
+                    store(table, (s, j, t), responsibility)
+                    count += responsibility
+                counts[s, j] += total(count)
+    return normalisers, bounds, counts
+
+
+@kernel
+def hardmax(table: Array, log_weights: Array, frequencies: Array) -> tuple[Array, Array, Array]:
+    """q(z) = a point mass on the best label, the first of a tie: the normaliser is its score."""
+    batch, k, rows = table.shape
+    normalisers = np.empty((batch, rows))
+    bounds, counts = np.zeros(batch), np.zeros((batch, k, LANES))
+    for s in range(batch):
+        bound = splat(0.0)
+        for t in range(0, rows, LANES):
+            top, best = splat(-np.inf), splat(0.0)
+            for j in range(k):
+                score = load(table, (s, j, t)) + log_weights[s, j]
+                best = if_greater(score, top, j, best)
+                top = if_greater(top, score, top, score)
+            frequency = load(frequencies, (t,))
+            for j in range(k):
+                chosen = if_greater((best - j) * (best - j), 0.0, 0.0, frequency)
+                store(table, (s, j, t), chosen)
+                store(counts, (s, j, 0), load(counts, (s, j, 0)) + chosen)
+            store(normalisers, (s, t), top)
+            bound += frequency * top
+        bounds[s] = total(bound)
+    return normalisers, bounds, counts.sum(axis=2)

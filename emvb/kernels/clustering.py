@@ -1,0 +1,76 @@
+"""Quick partitions of points (dimensions, rows), from which fits start."""
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.kernels.simd import LANES, helper, if_greater, kernel, load, splat, store, total
+
+
+@helper
+def _approach(points: Array, centre: Array, label: int, old: Array, new: Array, weights: Array) -> float:
+    """Offer every row a centre. Rows of `old` and `new` are (squared distance, label).
+
+    Returns the weighted sum of the new squared distances.
+    """
+    cost = splat(0.0)
+    for t in range(0, points.shape[1], LANES):
+        distance = splat(0.0)
+        for i in range(len(points)):
+            gap = load(points, (i, t)) - centre[i]
+            distance += gap * gap
+        nearest = load(old, (0, t))
+        store(new, (1, t), if_greater(nearest, distance, label, load(old, (1, t))))
+        nearest = if_greater(nearest, distance, distance, nearest)
+        store(new, (0, t), nearest)
+        cost += nearest * load(weights, (t,))
+    return total(cost)
+
+
+@helper
+def _pick(weights: Array, distances: Array, spread: bool, target: float) -> int:
+    """The row at which the running total of the odds passes the target."""
+    row = 0
+    for t in range(len(weights)):
+        odds = weights[t] * (distances[t] if spread else 1.0)
+        if odds > 0:
+            row, target = t, target - odds
+            if target < 0:
+                break
+    return row
+
+
+@kernel
+def partition(points: Array, weights: Array, uniforms: Array, spread: bool, sweeps: int) -> Array:
+    """Label each row by its nearest of k seeds, and then take some of Lloyd's steps.
+
+    `uniforms` is (k, tries). Each seed is the best of its tries, drawn by squared distance from
+    the earlier seeds if `spread` (k-means++) and otherwise by weight alone.
+    """
+    (d, rows), (k, tries) = points.shape, uniforms.shape
+    state, trial = np.empty((2, rows)), np.empty((2, rows))
+    centres, sizes = np.empty((k, d)), np.empty(k)
+    mass = cost = 0.0
+    for t in range(rows):
+        state[0, t], state[1, t], mass = np.inf, 0.0, mass + weights[t]
+    for j in range(k):
+        far, best, lowest = spread and j > 0, 0, np.inf
+        for attempt in range(tries if j else 1):
+            row = _pick(weights, state[0], far, uniforms[j, attempt] * (cost if far else mass))
+            tried = _approach(points, points[:, row], j, state, trial, weights) if tries > 1 else 0
+            # Ties are common, and must not be broken by rounding that depends on the units.
+            if tried < lowest * (1 - 1e-6):
+                best, lowest = row, tried
+        cost = _approach(points, points[:, best], j, state, state, weights)
+    for _ in range(sweeps):
+        centres[:], sizes[:] = 0.0, 0.0
+        for t in range(rows):
+            j = int(state[1, t])
+            sizes[j] += weights[t]
+            for i in range(d):
+                centres[j, i] += weights[t] * points[i, t]
+            state[0, t] = np.inf
+        for j in range(k):
+            for i in range(d):
+                centres[j, i] /= sizes[j]
+            _approach(points, centres[j], j, state, state, weights)
+    return state[1]

@@ -1,0 +1,65 @@
+"""When a maximum of the likelihood is an artefact. No rule here depends on the data's units.
+
+A component with a covariance block of b columns is degenerate if it is
+
+- empty: it explains almost no rows;
+- collapsed: in some direction its spread is zero to working precision; or
+- spurious: it has fewer than b + `FEW_ROWS` effective rows, and in some direction less than
+  `THIN` of the other components' pooled variance.
+
+So a tight cluster with many rows stands, and so does a small one of ordinary spread. Priors bound
+the likelihood, so the rules apply only to blocks that are estimated without theirs.
+"""
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.families import Family
+from emvb.kernels.linalg import diagonal, whiten
+from emvb.priors import Beliefs
+from emvb.priors.normal import grouped
+
+EMPTY = 1e-6
+FEW_ROWS = 9
+THIN = 1e-3
+
+
+def diagnose(family: Family, beliefs: Beliefs, counts: Array, orders: Array) -> list[str]:
+    """For each member of the batch, what is wrong with it, naming components as `orders` ranks."""
+    unprotected = not any(block.role.uses_prior for block in family.blocks.values())
+    empty = counts < EMPTY * np.minimum(counts.sum(axis=1, keepdims=True), 1)
+    collapsed, spurious = np.zeros((2, *counts.shape), dtype=bool)
+    for centres, blocks in family.spreads(beliefs):
+        collapsed |= _is_singular(centres, blocks)
+        few = counts < blocks.shape[-1] + FEW_ROWS
+        if blocks.shape[1] > 1 and few.any():
+            spurious |= few & (_relative_spread(blocks, counts) < THIN)
+    findings = {
+        "has collapsed onto {:.3g} row(s), which have no spread in some direction": collapsed & ~empty,
+        "is a thin spike on only {:.3g} effective row(s)": spurious & ~empty,
+        "is empty": empty & unprotected,
+    }
+    reasons = [""] * len(counts)
+    for phrase, flags in findings.items():
+        for member, j in np.argwhere(flags):
+            if not reasons[member]:
+                rank = int(np.flatnonzero(orders[member] == j)[0])
+                reasons[member] = f"component {rank} {phrase.format(counts[member, j])}"
+    return reasons
+
+
+def _is_singular(centres: Array, blocks: Array) -> Array:
+    """Whether a column's variance given the earlier ones is lost in rounding, (batch, k)."""
+    conditional = diagonal(whiten(blocks)[0]) ** -2.0
+    resolution = (1e-14 * grouped(centres, blocks.shape[-1])) ** 2 + 1e-14 * diagonal(blocks)
+    return ~(conditional > resolution).all(axis=(2, 3))
+
+
+def _relative_spread(blocks: Array, counts: Array) -> Array:
+    """The least ratio, over directions, of each component's variance to the others' pooled one."""
+    others = counts[:, None, :] * (1 - np.eye(counts.shape[1]))
+    pooled = np.einsum("sij,sj...->si...", others / others.sum(axis=2, keepdims=True), blocks)
+    factors, _ = whiten(pooled)
+    ratios = factors @ blocks @ factors.mT
+    usable = np.isfinite(ratios).all(axis=(-2, -1), keepdims=True)
+    return np.linalg.eigvalsh(np.where(usable, ratios, np.eye(blocks.shape[-1]))).min(axis=(2, 3))
