@@ -15,7 +15,11 @@ class EmvbWarning(UserWarning):
 
 def require_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     """`value` as a whole number in a range."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
         limit = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise InputError(f"{name} must be a whole number {limit}, not {value!r}")
     return int(value)

@@ -79,9 +79,6 @@ class Joint(Protocol):
     def assume(self, beliefs: Beliefs, shard: Shard, marginals: Array) -> tuple[Array, Any]:
         """For a factorised q (batch, k, rows): Σ q E ln p(x | z, θ), and q's statistics."""
 
-    def expected_log_prior(self, statistics: Any, beliefs: Beliefs) -> Array:
-        """E_q ln p(z | θ), from q's statistics."""
-
     def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
         """The M-step."""
 

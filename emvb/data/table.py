@@ -26,6 +26,7 @@ class Data:
         labels: (rows,) the known component of each row, -1 where unknown, or None.
         label_names: What each known label was called in the source.
         source_rows: (rows,) each row's position in the source, or None if none has moved.
+        dropped_cells: The number of empty cells in rows that were left out for having no others.
         notes: What the reader should be told, such as which columns were left out and why.
     """
 
@@ -37,6 +38,7 @@ class Data:
     labels: Array | None = None
     label_names: tuple[str, ...] = ()
     source_rows: Array | None = None
+    dropped_cells: int = 0
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
@@ -50,7 +52,12 @@ class Data:
     @cached_property
     def missing(self) -> int:
         """The number of empty cells."""
-        return sum(int(np.isnan(cells).sum()) for _, cells, _ in self.chunks())
+        pieces = np.array_split(self.values, 1 + self.values.size // (8 * CHUNK_CELLS))
+        return sum(int(np.count_nonzero(np.isnan(piece))) for piece in pieces)
+
+    @property
+    def missing_as_given(self) -> int:
+        return self.missing + self.dropped_cells
 
     def chunks(self) -> Iterator[tuple[slice, Array, Array]]:
         """Yield (which rows, float64 cells as (columns, rows), weights) in bounded memory."""
@@ -69,15 +76,33 @@ class Data:
 
     def take(self, rows: slice | Array, lengths: Array | None = None) -> "Data":
         """Some rows, which form sequences of the given lengths."""
-        positions = np.arange(len(self)) if self.source_rows is None else self.source_rows
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(self)))
+        elif rows.dtype == bool:
+            rows = np.flatnonzero(rows)
         return replace(
             self,
             values=self.values[rows],
             weights=None if self.weights is None else self.weights[rows],
             labels=None if self.labels is None else self.labels[rows],
             lengths=lengths,
-            source_rows=positions[rows],
+            source_rows=rows if self.source_rows is None else self.source_rows[rows],
         )
+
+    def with_label_names(self, names: tuple[str, ...]) -> "Data":
+        """The known labels renumbered as positions in `names`."""
+        if unknown := [name for name in self.label_names if name not in names]:
+            raise InputError(f"the label {unknown[0]!r} was not seen in training")
+        codes = np.array([*(names.index(name) for name in self.label_names), -1])
+        return replace(self, labels=codes[self.labels], label_names=names)
+
+    def unweighted(self) -> "Data":
+        """The same rows, each counted once."""
+        return self if self.weights is None else replace(self, weights=None)
+
+    def in_source_order(self, results: Array) -> Array:
+        """One result for each row, in the order that the rows had before any regrouping."""
+        return results if self.source_rows is None else results[np.argsort(self.source_rows)]
 
     def select(self, columns: Sequence[str]) -> "Data":
         """Some columns, by name."""

@@ -121,6 +121,14 @@ class Family(Part):
                     "onto it; leave it out with `columns`"
                 )
 
+    def conjugate(self, data: Data) -> set[str]:
+        """The blocks that integrate out together in closed form, given z and the other blocks."""
+        return set()
+
+    def count_totals(self, data: Data) -> Array | None:
+        """The data's total of each independent statistic, if all are sums of whole numbers."""
+        return None
+
     @property
     def width(self) -> int:
         """How many numbers `encode` keeps for each row."""

@@ -104,7 +104,9 @@ class Custom(Tabulated):
         """Q + ln prior in each (batch, component, column), given unit-free steps in some blocks."""
         scale = self._first("scale", values)
         units = {
-            name: (self.blocks[name].unit if scale is None else scale) if kind == "location" else 1.0
+            name: (self.blocks[name].unit if scale is None else scale)
+            if kind == "location"
+            else 1.0
             for name, kind in self.parameters.items()
         }
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.data import Data
 from emvb.families.base import Family, Scores
 from emvb.priors import Beliefs
 
@@ -41,6 +42,20 @@ class ExponentialFamily(Family):
     @property
     def width(self) -> int:
         return self.terms * len(self.profile.columns) + 1
+
+    def conjugate(self, data: Data) -> set[str]:
+        return set(self.blocks)
+
+    def count_totals(self, data: Data) -> Array | None:
+        if not self.domain.discrete:
+            return None
+        gram, totals = np.zeros((self.width, self.width)), np.zeros(self.width)
+        for _, cells, weights in data.chunks():
+            features = np.vstack([np.ones(len(weights)), self.encode(cells)[:-1]])
+            gram, totals = gram + features @ features.T, totals + features @ weights
+        # A statistic that is linear in earlier ones, such as failures in successes, adds no states.
+        pivots = np.abs(np.linalg.qr(gram + 0.0, mode="r").diagonal())
+        return totals[pivots > 1e-12 * np.linalg.norm(gram, axis=0)]
 
     def encode(self, cells: Array) -> Array:
         """(width, rows): the features, term by term, and then ln h."""

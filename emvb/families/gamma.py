@@ -52,6 +52,9 @@ class Gamma(ExponentialFamily):
         if self.blocks["shapes"].role is not Role.FIXED:
             self.refuse_constant_columns()
 
+    def conjugate(self, data: Data) -> set[str]:
+        return {"rates"}
+
     def features(self, cells: Array) -> Sequence[Array | float]:
         return 1.0, cells, np.log(cells)
 

@@ -81,6 +81,13 @@ class Gaussian(Family):
         if self.layout.b > 1 and not block.role.uses_prior:
             gaussian_prior.refuse_dependent_columns(data, self.embed)
 
+    def conjugate(self, data: Data) -> set[str]:
+        if data.missing and self.layout.b > 1:
+            return set()
+        means = self.blocks["means"]
+        together = isinstance(means.prior, ScaledNormal) or means.role is Role.FIXED
+        return set(self.blocks) if together else {"means"}
+
     def encode(self, cells: Array) -> Rows:
         return Rows.of(cells, self.layout.b)
 

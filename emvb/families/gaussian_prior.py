@@ -106,7 +106,9 @@ def refuse_dependent_columns(data: Data, standardise: Callable[[Array], Array]) 
         values, vectors = np.linalg.eigh(gram[:d, :d] - outer(sums, sums) / complete)
         if values[0] > 1e-13 * values[-1]:
             return
-    involved = [repr(name) for name, v in zip(data.columns, vectors[:, 0], strict=True) if v**2 > 1e-8]
+    involved = [
+        repr(name) for name, v in zip(data.columns, vectors[:, 0], strict=True) if v**2 > 1e-8
+    ]
     raise InputError(
         f"columns {', '.join(involved)} are proportional or linearly dependent, so their "
         "covariance is singular; leave one out with `columns`"

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import digamma, gammaln
 
 from emvb.arrays import Array, Parameters, Rng
+from emvb.data import Data
 from emvb.families.base import COUNTS, PER_COLUMN, Domain
 from emvb.families.discrete import declare_chances
 from emvb.families.rates import root_scale
@@ -38,6 +39,9 @@ class NegativeBinomial(Tabulated):
             setting, "sizes", PER_COLUMN, prior=(1.0, 0.02), guess=size, ceiling=MOST_SIZE
         ) | declare_chances(setting, size / (size + setting.profile.mean + 0.01))
 
+    def conjugate(self, data: Data) -> set[str]:
+        return {"probabilities"}
+
     def entry_scores(self, potential: Beliefs, values: Array, columns: Array) -> Array:
         size, chance = potential["sizes"].mean, potential["probabilities"]
         constant = size * chance.mean_log - gammaln(size)
@@ -48,7 +52,7 @@ class NegativeBinomial(Tabulated):
         block, count = self.blocks[name], statistics.total(1.0)
         if name == "probabilities":
             outcomes = count * beliefs["sizes"].mean, statistics.total(statistics.values)
-            return block.base.updated(np.stack(outcomes, axis=-1))
+            return block.base.updated(np.stack(np.broadcast_arrays(*outcomes), axis=-1))
 
         def gradient(size: Array) -> Array:
             each = size[..., statistics.columns]

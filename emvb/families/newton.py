@@ -51,7 +51,10 @@ def climb_cells(objective: Objective, shape: tuple[int, ...]) -> Array:
     x = np.zeros(shape)
     value = objective(x)
     for _ in range(25):
-        slope, curvature = np.nan_to_num(differentiate(objective, x)), _curvature(objective, x, value)
+        slope, curvature = (
+            np.nan_to_num(differentiate(objective, x)),
+            _curvature(objective, x, value),
+        )
         sizes, vectors = np.linalg.eigh(curvature)
         along = np.einsum("i...,...ij->...j", slope, vectors) / (np.abs(sizes) + 1e-12)
         newton = np.einsum("...ij,...j->i...", vectors, along)

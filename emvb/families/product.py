@@ -110,7 +110,9 @@ class Product(Family):
 
     @property
     def domain(self) -> Domain:
-        return Domain("that of each part", None, all(m.family.domain.discrete for m in self.members))
+        return Domain(
+            "that of each part", None, all(m.family.domain.discrete for m in self.members)
+        )
 
     @property
     def text(self) -> Collection[str]:
@@ -159,6 +161,18 @@ class Product(Family):
     def check_estimable(self, data: Data) -> None:
         for member in self.members:
             member.family.check_estimable(data.select(member.columns))
+
+    def conjugate(self, data: Data) -> set[str]:
+        return {
+            f"{member.name}.{block}"
+            for member in self.members
+            for block in member.family.conjugate(data.select(member.columns))
+        }
+
+    def count_totals(self, data: Data) -> Array | None:
+        each = [member.family.count_totals(data.select(member.columns)) for member in self.members]
+        found = [totals for totals in each if totals is not None]
+        return np.concatenate(found) if len(found) == len(each) else None
 
     @property
     def width(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import digamma
 
 from emvb.arrays import Array, Parameters, Rng
+from emvb.data import Data
 from emvb.families.base import Scores
 from emvb.families.ellipsoids import Moments, Rows, student_log_density
 from emvb.families.gaussian import Gaussian
@@ -33,6 +34,9 @@ class StudentT(Gaussian):
             setting, "df", ("component",), prior=(2.0, 0.1), guess=10.0, ceiling=MOST_FREEDOM
         )
 
+    def conjugate(self, data: Data) -> set[str]:
+        return set()
+
     def potential(self, beliefs: Beliefs) -> Any:
         return *super().potential(beliefs), beliefs["df"].mean
 
@@ -57,8 +61,9 @@ class StudentT(Gaussian):
             return super().conditional(name, moments, beliefs)
         prior = self.blocks[name].prior_gradient
         return Curve(
-            lambda nu: (moments.count * (np.log(nu / 2) + 1 - digamma(nu / 2)) + tails) / 2
-            + prior(nu)
+            lambda nu: (
+                (moments.count * (np.log(nu / 2) + 1 - digamma(nu / 2)) + tails) / 2 + prior(nu)
+            )
         )
 
     def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:

@@ -11,7 +11,7 @@ from emvb.kernels.lookup import gather, scatter
 
 
 class Distinct(NamedTuple):
-    """A shard's distinct values, column by column, and each cell's index among them (−1 if none)."""
+    """A shard's distinct values, column by column, and each cell's index among them, or −1."""
 
     values: Array
     columns: Array

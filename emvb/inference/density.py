@@ -55,7 +55,7 @@ class Density:
         return value, gradient
 
     def terms(self, u: Array) -> tuple[Array, ...]:
-        """ln p(x | θ), and the prior's log-density in u. Where θ is out of range, their sum is −∞."""
+        """ln p(x | θ), and the prior's log-density in u. Overflow gives −∞."""
 
         def one(piece: Array) -> tuple[Array, Array]:
             infer = self.joint.local_step(points := self.points(piece))

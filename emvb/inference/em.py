@@ -39,7 +39,7 @@ class Ascent:
     hard: bool = False
 
     def e_step(self, beliefs: Beliefs) -> Expectation:
-        """q(z) ∝ exp E[ln p(x, z | θ)]. F is then the sum of the log normalisers, less penalties."""
+        """q(z) ∝ exp E[ln p(x, z | θ)]. F is then its log normaliser, less the penalties."""
         infer = self.sweep.joint.local_step(beliefs, self.hard)
 
         def summarise(shard: Shard) -> tuple[Array, Array, Any]:
@@ -51,7 +51,7 @@ class Ascent:
         return Expectation(bound - penalty, counts, statistics)
 
     def m_step(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
-        """θ = argmax Q(θ, θ_old) − penalty(θ), where Q sees the data only through the statistics."""
+        """θ = argmax Q(θ, θ_old) − penalty(θ), where Q sees only q's statistics."""
         return self.sweep.joint.update(statistics, beliefs)
 
     def iterate(self, beliefs: Beliefs) -> tuple[Expectation, Beliefs]:

@@ -78,7 +78,15 @@ def optimise(density: Density, start: GaussianQ, full_rank: bool, max_iter: int,
     count, values = max(32, 2 * density.size + 16), list[float]()
     for stage in range(12):
         before = len(values)
-        q = _climb(density, q, geometry, balanced_noise(count, density.size, rng), full_rank, max_iter - before, values)
+        q = _climb(
+            density,
+            q,
+            geometry,
+            balanced_noise(count, density.size, rng),
+            full_rank,
+            max_iter - before,
+            values,
+        )
         geometry = q.root if full_rank else geometry
         gain = max(values[before:]) - values[before]
         # Two stages can agree by luck, so cheap problems are held to more draws.

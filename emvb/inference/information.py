@@ -63,7 +63,11 @@ def information(density: Density, beliefs: Beliefs) -> Information:
     informed = sizes > 1e-12 * sizes.max(initial=0)
     whitening = axes[:, informed] / np.sqrt(sizes[informed])
     shares, rotation = np.linalg.eigh(whitening.T @ np.nan_to_num(observed) @ whitening)
-    directions, blind, flat = basis @ whitening @ rotation, basis @ axes[:, ~informed], shares < _FLAT
+    directions, blind, flat = (
+        basis @ whitening @ rotation,
+        basis @ axes[:, ~informed],
+        shares < _FLAT,
+    )
 
     errors, fractions, boundary = {}, {}, {}
     for name, block in blocks.items():

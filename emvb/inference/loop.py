@@ -109,7 +109,9 @@ class Runs:
 
     def _has_converged(self, runs: Array, gain: Array) -> Array:
         if self.stopping.stop == "parameters":
-            step = self.states.position(self.following[runs]) - self.states.position(self.state[runs])
+            step = self.states.position(self.following[runs]) - self.states.position(
+                self.state[runs]
+            )
             return np.linalg.norm(step, axis=1) < self.stopping.tol
         if self.stopping.accelerate:
             remaining = np.maximum(gain * self._horizon[runs], self.progress[runs])
@@ -138,7 +140,9 @@ class Runs:
         self._reach[runs] = np.where(better, grown, np.maximum(length / 4, 1))
         self._move(runs[better], settled[better], value[better], counts[better], following[better])
 
-    def _move(self, runs: Array, state: Array, value: Array, counts: Array, following: Array) -> None:
+    def _move(
+        self, runs: Array, state: Array, value: Array, counts: Array, following: Array
+    ) -> None:
         self.state[runs], self.value[runs] = state, value
         self.counts[runs], self.following[runs] = counts, following
         self._record(runs)

@@ -54,7 +54,9 @@ def _misfit(starts: Starts, weights: Array) -> float:
     """The Jarque-Bera statistic along the longest axis: how unlike one bump a component is."""
     _, along = _moments(starts, weights)
     squares = along * along
-    m2, m3, m4 = (moment @ weights / weights.sum() for moment in (squares, squares * along, squares**2))
+    m2, m3, m4 = (
+        moment @ weights / weights.sum() for moment in (squares, squares * along, squares**2)
+    )
     return float(np.nan_to_num(weights.sum() * (m3**2 / m2**3 + (m4 / m2**2 - 3) ** 2 / 4)))
 
 

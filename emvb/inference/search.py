@@ -74,7 +74,7 @@ def climb(ascent: Ascent, beliefs: Beliefs, stopping: Stopping) -> Optimum:
 def search(
     ascent: Ascent, stopping: Stopping, restarts: int, rng: Rng, *, grow: bool = False
 ) -> Optimum:
-    """The best non-degenerate optimum from fresh starts or, if `grow`, by splitting one component."""
+    """The best non-degenerate optimum from fresh starts or, if `grow`, by splitting."""
     sweep, whole = ascent.sweep, States(ascent)
     rows = max(SEARCH_ROWS, 5 * whole.size, 200 * sweep.joint.k)
     states = whole
@@ -128,7 +128,9 @@ def _hopeful(runs: Runs, bar: float) -> Array:
     # A run on a plateau gains slowly before it gains fast, hence the generous horizon.
     reach = standing + np.maximum(runs.iterations, 30) * runs.progress + _patience(runs)
     alive = (ranks <= places) & (reach >= max(standing.max(), bar))
-    return np.flatnonzero((runs.status == RUNNING) & (alive | (runs.iterations < _TRIAL_ITERATIONS)))
+    return np.flatnonzero(
+        (runs.status == RUNNING) & (alive | (runs.iterations < _TRIAL_ITERATIONS))
+    )
 
 
 def _patience(runs: Runs) -> Array:
@@ -192,7 +194,9 @@ def _tally(opening: Runs, best: Runs, accepted: int) -> Tally:
 
 def _optimum(runs: Runs, tally: Tally) -> Optimum:
     run, joint = _winner(runs), runs.states.joint
-    beliefs, start = (runs.states.unpack(s[run : run + 1].copy()) for s in (runs.state, runs.starts))
+    beliefs, start = (
+        runs.states.unpack(s[run : run + 1].copy()) for s in (runs.state, runs.starts)
+    )
     order = joint.order(beliefs)
     return Optimum(
         beliefs=permuted(joint.blocks, beliefs, order),

@@ -65,7 +65,7 @@ class Starts:
         return np.where(self.data.labels >= 0, known, q[order])
 
     def from_guesses(self, made: Sequence[Guess]) -> Array:
-        """One M-step from each guess, blurred so that every component sees a little of every row."""
+        """One M-step from each guess, blurred so that every component sees every row a little."""
         sweep, joint = self.states.sweep, self.states.joint
         blur = 0.1 / max(self.data.n, len(self.data), self.k)
 

@@ -28,8 +28,12 @@ class States:
         self.size = end
 
     def fits(self, beliefs: Beliefs) -> bool:
-        """Whether each belief is of the kind that its block's role calls for."""
-        return all(type(beliefs[name]) is kind for name, (kind, _) in self._slots.items())
+        """Whether each belief is of the kind and shape that its block calls for."""
+        return all(
+            type(beliefs.get(name)) is kind
+            and [a.shape[1:] for a in beliefs[name].arrays.values()] == [s for _, s in slots]
+            for name, (kind, slots) in self._slots.items()
+        )
 
     def pack(self, beliefs: Beliefs) -> Array:
         arrays = [array for name in self._slots for array in beliefs[name].arrays.values()]

@@ -27,9 +27,11 @@ CACHED_CELLS = 2**23
 
 
 class Sweep:
-    """A model and the data that it passes over."""
+    """A model and the data that it passes over. Encoded shards are kept if `keep` and they fit."""
 
-    def __init__(self, joint: Joint, data: Data, threads: int | None = None) -> None:
+    def __init__(
+        self, joint: Joint, data: Data, threads: int | None = None, *, keep: bool = True
+    ) -> None:
         self.joint, self.data = joint, data
         self.threads = threads or available_threads()
         widest = max(joint.k, joint.width)
@@ -37,7 +39,8 @@ class Sweep:
         longest = max(span.rows.stop - span.rows.start for span in self.spans)
         state = sum(block.guess.size for block in joint.blocks.values())
         self.piece = max(1, PIECE_CELLS // (longest * joint.k + 8 * state))
-        self._keep = len(self.spans) == 1 or len(data) * (joint.width + 1) <= CACHED_CELLS
+        small = len(self.spans) == 1 or len(data) * (joint.width + 1) <= CACHED_CELLS
+        self._keep = keep and small
         self._shards: dict[int, Shard] = {}
 
     @property

@@ -34,7 +34,9 @@ def smooth(
     normalisers += np.log(scales)
     for s in np.flatnonzero((pairs * raised).sum(axis=(1, 2)) * _FLOOR > 1e-15):
         one = slice(s, s + 1)
-        normalisers[one], pairs[one] = _in_logs(scores[one], log_transitions[one], edges, frequencies)
+        normalisers[one], pairs[one] = _in_logs(
+            scores[one], log_transitions[one], edges, frequencies
+        )
         table[one], transitions[one] = scores[one], 1.0
     return normalisers, pairs * transitions
 
@@ -133,7 +135,9 @@ def _in_logs(
             first, last = edges[sequence], edges[sequence + 1]
             for t in range(first, last):
                 for j in range(k):
-                    arrival = _log_sum_exp(alphas[t - 1], log_transitions[s, :, j]) if t > first else 0
+                    arrival = (
+                        _log_sum_exp(alphas[t - 1], log_transitions[s, :, j]) if t > first else 0
+                    )
                     alphas[t, j] = arrival + table[s, j, t]
                 normalisers[s, t] = _log_sum_exp(alphas[t], zeros)
                 for j in range(k):

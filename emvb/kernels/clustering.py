@@ -7,7 +7,9 @@ from emvb.kernels.simd import LANES, helper, if_greater, kernel, load, splat, st
 
 
 @helper
-def _approach(points: Array, centre: Array, label: int, old: Array, new: Array, weights: Array) -> float:
+def _approach(
+    points: Array, centre: Array, label: int, old: Array, new: Array, weights: Array
+) -> float:
     """Offer every row a centre. Rows of `old` and `new` are (squared distance, label).
 
     Returns the weighted sum of the new squared distances.

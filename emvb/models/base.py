@@ -80,6 +80,8 @@ class Model:
                 f"the data have shape 1 × {d} (1, {d}): one row of {d} columns. If these are "
                 f"{d} observations of one variable, give them as one column, of shape ({d}, 1)"
             )
+        if not self.family.text and data.levels:
+            raise InputError(f"column {next(iter(data.levels))!r} holds text, not numbers")
         data = self.family.prepare(self.structure.prepare(data))
         self.check(data)
         return data
@@ -97,10 +99,10 @@ class Model:
         """The values of the fixed blocks."""
         return self.fixed
 
-    def bind(self, profile: Profile, role: Role, labelled: int = 0) -> Joint:
+    def bind(self, profile: Profile, role: Role, labelled: tuple[int, ...] = ()) -> Joint:
         """Resolve the priors on the training data's profile, and give random blocks a role.
 
-        The first `labelled` components are tied to known labels, and so keep their places.
+        The `labelled` components are tied to known labels, and so keep their places.
         """
         if self.k * self.family.size(len(profile.columns)) > MOST_PARAMETERS:
             raise InputError(

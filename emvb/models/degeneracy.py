@@ -35,7 +35,8 @@ def diagnose(family: Family, beliefs: Beliefs, counts: Array, orders: Array) -> 
         if blocks.shape[1] > 1 and few.any():
             spurious |= few & (_relative_spread(blocks, counts) < THIN)
     findings = {
-        "has collapsed onto {:.3g} row(s), which have no spread in some direction": collapsed & ~empty,
+        "has collapsed onto {:.3g} row(s), which have no spread in some direction": collapsed
+        & ~empty,
         "is a thin spike on only {:.3g} effective row(s)": spurious & ~empty,
         "is empty": empty & unprotected,
     }

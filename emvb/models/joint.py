@@ -14,6 +14,7 @@ from emvb.kernels.simd import padded
 from emvb.models import degeneracy
 from emvb.models.structure import Structure
 from emvb.priors import IMPOSSIBLE, Beliefs, Block, Role
+from emvb.priors.block import COMPONENT_DIMS
 from emvb.protocols import Local, Shard, Span
 
 
@@ -23,18 +24,42 @@ class Joint:
 
     Attributes:
         prior: Every hyperparameter, stated or default.
-        labelled: How many leading components are tied to known labels.
+        labelled: The components that are tied to known labels.
     """
 
     k: int
     structure: Structure
     family: Family
     prior: Parameters
-    labelled: int
+    labelled: tuple[int, ...]
 
     @cached_property
     def blocks(self) -> Mapping[str, Block]:
         return {**self.structure.blocks, **self.family.blocks}
+
+    @property
+    def free(self) -> list[str]:
+        """The blocks that have anything to learn."""
+        return [n for n, b in self.blocks.items() if b.role is not Role.FIXED and b.support.size]
+
+    @property
+    def size(self) -> int:
+        """The number of free parameters."""
+        return sum(self.blocks[name].support.size for name in self.free)
+
+    def named(self, role: Role) -> list[str]:
+        """The free blocks that have a role."""
+        return [name for name in self.free if self.blocks[name].role is role]
+
+    def conjugate(self, data: Data) -> set[str]:
+        """The blocks that integrate out together in closed form, given z and the other blocks."""
+        return set(self.structure.blocks) | self.family.conjugate(data)
+
+    @cached_property
+    def coords(self) -> dict[str, Any]:
+        """Labels along each dimension that the blocks use."""
+        every = dict.fromkeys(COMPONENT_DIMS, tuple(range(self.k))) | self.family.coords
+        return {dim: every[dim] for block in self.blocks.values() for dim in block.dims}
 
     @property
     def width(self) -> int:
@@ -53,22 +78,24 @@ class Joint:
 
         def step(shard: Shard) -> Local:
             table, summarise = self.family.score(emission, shard.encoded)
-            if shard.labels is not None:
-                ruled_out = (shard.labels >= 0) & (shard.labels != np.arange(self.k)[:, None])
-                np.copyto(table, IMPOSSIBLE, where=ruled_out)
+            self.rule_out(table, shard)
             bound, normalisers, counts, own = self.structure.infer(latent, table, shard, hard)
             return Local(bound, normalisers, table, counts, lambda: (own, summarise(table)))
 
         return step
 
+    def rule_out(self, table: Array, shard: Shard) -> None:
+        """Make every component but a row's known one impossible."""
+        if shard.labels is not None:
+            others = (shard.labels >= 0) & (shard.labels != np.arange(self.k)[:, None])
+            np.copyto(table, IMPOSSIBLE, where=others)
+
     def assume(self, beliefs: Beliefs, shard: Shard, marginals: Array) -> tuple[Array, Any]:
         table, summarise = self.family.score(self.family.potential(beliefs), shard.encoded)
+        self.rule_out(table, shard)
         weights = marginals * shard.frequencies
         statistics = self.structure.count(marginals, shard), summarise(weights)
         return np.einsum("sjt,sjt->s", weights, table), statistics
-
-    def expected_log_prior(self, statistics: Any, beliefs: Beliefs) -> Array:
-        return self.structure.expected_log_prior(statistics[0], beliefs)
 
     def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
         counts, sums = statistics
@@ -96,7 +123,7 @@ class Joint:
             order = np.arange(self.k)
             order[[i, j]] = j, i
             same = (np.array_equal(b.permute(b.guess, order[None]), b.guess) for b in fixed)
-            return min(i, j) >= self.labelled and all(same)
+            return i not in self.labelled and j not in self.labelled and all(same)
 
         classes: list[list[int]] = []
         for j in range(self.k):

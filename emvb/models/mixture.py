@@ -44,7 +44,8 @@ class Independent(Structure):
             raise InputError("no row has both a value and a positive weight")
         if empty := len(data) - int(seen.sum()):
             note = f"{empty} row(s) with no value at all say nothing, and are not counted in n"
-            data = replace(data, notes=(*data.notes, note))
+            cells = empty * len(data.columns)
+            data = replace(data, notes=(*data.notes, note), dropped_cells=cells)
         return data if keep.all() else data.take(keep)
 
     def condense(self, data: Data) -> Data:
@@ -85,7 +86,7 @@ class Independent(Structure):
             held = rng.multinomial(weights.astype(np.int64), np.full(count, 1 / count)).T
         else:
             fold = rng.permutation(len(data)) % count
-            held = [weights * (fold == i) for i in range(count)]
+            held = weights * (fold == np.arange(count)[:, None])
         folds = []
         for out in held:
             rest = data if data.weights is None else replace(data, weights=weights - out)

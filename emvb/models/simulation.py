@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from emvb.arrays import Array, Parameters, Rng
+from emvb.data.profile import Profile
 from emvb.errors import InputError, require_count
 from emvb.models.joint import Joint
 from emvb.priors.block import prior_beliefs, public_values, sample_blocks
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,21 +21,49 @@ class Simulation:
     """Simulated rows and the truth behind them.
 
     Attributes:
-        data: (rows, columns).
+        data: (rows, columns): numbers, or objects if the model was fitted to labels.
+        columns: The columns' names.
         labels: (rows,) each row's component.
         sequence: (rows,) each row's sequence, which `fit` takes as `sequence=`.
         parameters: The θ that was used, shaped like `Fit.parameters`.
     """
 
     data: Array
+    columns: tuple[str, ...]
     labels: Array
     sequence: Array
     parameters: Parameters
 
+    @classmethod
+    def of(
+        cls, rows: Array, labels: Array, lengths: Array, parameters: Parameters, profile: Profile
+    ) -> "Simulation":
+        """From a family's rows, in which categories are indices into their levels."""
+        columns = [
+            _spelled(profile.levels[name])[cells.astype(int)] if name in profile.levels else cells
+            for name, cells in zip(profile.columns, rows.T, strict=True)
+        ]
+        sequence = np.repeat(np.arange(len(lengths)), lengths)
+        return cls(np.column_stack(columns), profile.columns, labels, sequence, parameters)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The data under their columns' names."""
+        import pandas as pd
+
+        return pd.DataFrame(self.data, columns=list(self.columns)).infer_objects()
+
+
+def _spelled(levels: tuple[str, ...]) -> Array:
+    try:
+        numbers = np.array(levels, dtype=float)
+    except ValueError:
+        return np.array(levels, dtype=object)
+    return numbers if len(set(numbers)) == len(levels) else np.array(levels, dtype=object)
+
 
 def sequence_lengths(n: int | Sequence[int]) -> Array:
     """One length or several, checked."""
-    return np.array([require_count("n", size) for size in (n if np.ndim(n) else [n])])  # type: ignore[union-attr]
+    return np.array([require_count("n", size) for size in np.ravel(n).tolist() or [0]])
 
 
 def simulate(joint: Joint, n: int | Sequence[int], rng: Rng) -> Simulation:
@@ -46,4 +79,4 @@ def simulate(joint: Joint, n: int | Sequence[int], rng: Rng) -> Simulation:
     points, lengths = sample_blocks(joint.blocks, beliefs, rng), sequence_lengths(n)
     labels, rows = joint.sample(points, lengths, rng)
     parameters = {name: value[0] for name, value in public_values(joint.blocks, points).items()}
-    return Simulation(rows, labels, np.repeat(np.arange(len(lengths)), lengths), parameters)
+    return Simulation.of(rows, labels, lengths, parameters, joint.family.profile)

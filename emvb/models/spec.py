@@ -95,7 +95,9 @@ def _family(keys: dict[str, Any]) -> Family:
 
 
 def _product(tables: Any) -> Family:
-    if not isinstance(tables, list) or not all(isinstance(t, dict) and "columns" in t for t in tables):
+    if not isinstance(tables, list) or not all(
+        isinstance(t, dict) and "columns" in t for t in tables
+    ):
         raise InputError("a product needs [[parts]] tables, each with `family` and `columns`")
     tables = [dict(table) for table in tables]
     names = tuple(table.pop("name") for table in tables if "name" in table)
@@ -122,9 +124,15 @@ def _names(key: str, value: Any) -> Any:
     """One column's name or, for `columns`, a tuple of them."""
     if isinstance(value, str):
         return (value,) if key == "columns" else value
-    if key == "columns" and isinstance(value, list | tuple) and all(isinstance(v, str) for v in value):
+    if (
+        key == "columns"
+        and isinstance(value, list | tuple)
+        and all(isinstance(v, str) for v in value)
+    ):
         return tuple(value)
-    raise InputError(f"{key} must name {'columns' if key == 'columns' else 'a column'}, not be {value!r}")
+    raise InputError(
+        f"{key} must name {'columns' if key == 'columns' else 'a column'}, not be {value!r}"
+    )
 
 
 def _refuse_unknown(keys: Mapping[str, Any], owner: str, allowed: list[str]) -> None:

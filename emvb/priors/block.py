@@ -100,7 +100,8 @@ class Block:
         """Reorder the components of each member of a batch; `orders` is (batch, k)."""
         for axis, dim in enumerate(self.dims, start=1):
             if dim in COMPONENT_DIMS and array.shape[axis] > 1:
-                index = np.expand_dims(orders, [a for a in range(1, array.ndim) if a != axis])
+                trailing = array.ndim - axis - 1
+                index = orders.reshape(len(orders), *[1] * (axis - 1), -1, *[1] * trailing)
                 array = np.take_along_axis(array, index, axis)
         return array
 

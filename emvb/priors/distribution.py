@@ -22,6 +22,11 @@ def safe_log(values: Array) -> Array:
     return np.maximum(np.log(values), IMPOSSIBLE)
 
 
+def reveal(scores: Array) -> Array:
+    """Scores for users, with −∞ wherever `IMPOSSIBLE` took part."""
+    return np.where(scores < IMPOSSIBLE * 1e-30, -np.inf, scores)
+
+
 @dataclass(frozen=True, eq=False)
 class Distribution:
     """A dataclass of arrays. Subclasses offer, as far as they can:

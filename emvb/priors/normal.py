@@ -40,7 +40,7 @@ class Normal(Distribution):
         return Normal(self.mean, np.zeros_like(self.precision))
 
     def updated(self, mass: Array, origin: Array, first: Array, noise: Array) -> "Normal":
-        """After rows of total weight `mass` and precision `noise`, with Σ w (x − origin) = first."""
+        """After rows of precision `noise`, with Σ w = mass and Σ w (x − origin) = first."""
         precision = self.precision + mass[..., None, None, None] * noise
         pull = times(self.precision, self.mean - origin) + times(noise, first)
         return Normal(origin + times(Normal(origin, precision).covariance, pull), precision)

@@ -26,9 +26,13 @@ class Support:
     shape: tuple[int, ...]
 
     @property
+    def free_shape(self) -> tuple[int, ...]:
+        """The shape that PyMC gives to the free coordinates."""
+        return self.shape
+
+    @property
     def size(self) -> int:
-        """The number of free coordinates."""
-        return math.prod(self.shape)
+        return math.prod(self.free_shape)
 
     @property
     def public_shape(self) -> tuple[int, ...]:
@@ -181,8 +185,8 @@ class Simplex(Support):
     description = "non-negative and sum to 1"
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape[:-1]) * (self.shape[-1] - 1)
+    def free_shape(self) -> tuple[int, ...]:
+        return *self.shape[:-1], self.shape[-1] - 1
 
     def absorb(self, public: Array) -> Array:
         totals = public.sum(axis=-1, keepdims=True)
@@ -199,7 +203,7 @@ class Simplex(Support):
         return np.maximum(values, _EDGE)
 
     def constrain(self, u: Array) -> Array:
-        logs = u.reshape(len(u), *self.shape[:-1], self.shape[-1] - 1)
+        logs = u.reshape(len(u), *self.free_shape)
         return softmax(np.concatenate([logs, -logs.sum(axis=-1, keepdims=True)], axis=-1), axis=-1)
 
     def unconstrain(self, values: Array) -> Array:
@@ -233,8 +237,8 @@ class Covariances(Support):
         return self.shape[-1]
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape[:2]) * self.b * (self.b + 1) // 2
+    def free_shape(self) -> tuple[int, ...]:
+        return *self.shape[:2], self.b * (self.b + 1) // 2
 
     @property
     def public_shape(self) -> tuple[int, ...]:
@@ -276,7 +280,7 @@ class Covariances(Support):
 
     def constrain(self, u: Array) -> Array:
         root, index = np.zeros((len(u), *self.shape)), np.arange(self.b)
-        root[..., *np.tril_indices(self.b)] = u.reshape(len(u), *self.shape[:2], -1)
+        root[..., *np.tril_indices(self.b)] = u.reshape(len(u), *self.free_shape)
         root[..., index, index] = np.exp(root[..., index, index])
         return root @ root.mT
 

@@ -1,0 +1,97 @@
+"""What is checked before any fit, and pointed out after it."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+
+from emvb.data import Data
+from emvb.errors import InputError
+from emvb.inference.sweep import Sweep
+from emvb.methods import Method
+from emvb.priors import Role
+from emvb.problem import Problem
+from emvb.results import Fit
+
+#: Two components are duplicates if, on their own rows, their log-densities differ by less.
+DUPLICATE_NATS = 0.02
+_WITNESSES = 200
+
+
+def require_enough_rows(problem: Problem, method: Method) -> None:
+    """Without a prior, there must be a distinct row for each component."""
+    k, joint = problem.model.k, problem.joint(method.role or Role.MODE)
+    learned = set(joint.free) & set(joint.family.blocks)
+    if method.role is not Role.MAXIMUM or not learned or problem.model.sequential:
+        return
+    if (distinct := _distinct_rows(problem.condensed, k)) < k:
+        raise InputError(
+            f"k is {k}, but the data have only {distinct} distinct row(s), so some component would "
+            "be empty, duplicate or collapsed; lower k, or use vb"
+        )
+
+
+def _distinct_rows(data: Data, enough: int) -> int:
+    """The number of distinct rows, counted no further than needed."""
+    seen: set[bytes] = set()
+    start, size = 0, 2 * enough
+    while len(seen) < enough and start < len(data):
+        rows = np.ascontiguousarray(data.values[start : start + size], dtype=float) + 0.0
+        seen.update(np.unique(rows.view(f"V{rows[0].nbytes}")).tolist())
+        start, size = start + size, min(4 * size, 2**16)
+    return len(seen)
+
+
+def missing_note(problem: Problem) -> str | None:
+    count = problem.data.missing_as_given
+    return f"{count:,} missing cell(s) were integrated out" if count else None
+
+
+def notes(problem: Problem, fit: Fit) -> Iterator[str]:
+    """Findings about a fit that its status does not show."""
+    if note := missing_note(problem):
+        yield note
+    joint = fit.joint
+    table = joint.family.outcomes - 1
+    unidentified = not problem.model.sequential and joint.size > table
+    if fit.status != "converged" and not unidentified:
+        return
+    pairs = _likeness(problem, fit) if joint.k > 1 else []
+    twins = [pair for gap, pair in pairs if gap < DUPLICATE_NATS]
+    if unidentified:
+        closest = (
+            f"; classes {_listed([pairs[0][1]])} are the nearest to duplicates"
+            if pairs and not twins
+            else ""
+        )
+        yield (
+            f"the model is not identified: it has {joint.size} free parameters, but the table of "
+            f"possible rows has only {table:.0f} free cells, so many estimates fit equally well"
+            f"{closest}"
+        )
+    if twins:
+        yield f"components {_listed(twins)} are duplicates, so a smaller k would fit as well"
+
+
+def _listed(pairs: list[tuple[int, int]]) -> str:
+    return "; ".join(f"{i} and {j}" for i, j in pairs[:10])
+
+
+def _likeness(problem: Problem, fit: Fit) -> list[tuple[float, tuple[int, int]]]:
+    """Pairs of components in use, nearest first, by the gap between their log-densities."""
+    data, family = problem.condensed, fit.joint.family
+    rows = Data(data.values[:: 1 + len(data) // max(_WITNESSES, 10 * fit.model.k)], data.columns)
+    potential, sweep = family.potential(fit.predictor.centre), Sweep(fit.joint, rows, 1)
+    tables = sweep.map(
+        lambda shard: family.score(potential, shard.encoded).table[0, :, : shard.size]
+    )
+    scores = np.concatenate(list(tables), axis=1)
+    claims = np.exp(scores - scores.max(axis=0))
+    used = np.flatnonzero(fit.counts > 0.5)
+    if len(used) > 100:
+        return []
+    first, second = np.array(list(combinations(used, 2)), dtype=int).reshape(-1, 2).T
+    relevance = claims[first] + claims[second]
+    gaps = (np.minimum(np.abs(scores[first] - scores[second]), 50) * relevance).sum(axis=1)
+    gaps = np.nan_to_num(gaps / relevance.sum(axis=1), nan=np.inf)
+    return [(gaps[p], (int(first[p]), int(second[p]))) for p in np.argsort(gaps)]

@@ -1,0 +1,182 @@
+"""Fits on the PyMC model, with z summed out: ADVI and NUTS. They start from VB and MAP."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Array, Rng
+from emvb.errors import InputError
+from emvb.fitting.options import Options
+from emvb.fitting.own_loop import describe, find_optimum, initial_beliefs
+from emvb.inference.density import Density
+from emvb.inference.em import Ascent
+from emvb.inference.gaussian_q import GaussianQ, estimate_elbo, laplace, optimise
+from emvb.inference.loop import CONVERGED, FAILED, MAX_ITER
+from emvb.inference.relabel import align_draws
+from emvb.methods import METHODS, Method, objection, target_of
+from emvb.priors import Beliefs, Point, Role
+from emvb.priors.block import batch_size, permuted, public_values, take
+from emvb.problem import Problem
+from emvb.results import Fit, Objective
+from emvb.timing import compiling
+
+#: NUTS is shaped by full-rank ADVI up to this many coordinates, and beyond by the curvature.
+_CHEAP_FULL_RANK = 40
+
+
+def run(problem: Problem, method: Method, options: Options) -> Fit:
+    if options.trace or options.grow:
+        raise InputError(f"trace and grow belong to emvb's own loop, not to {method.name}")
+    starts, points = _starts(problem, options), problem.joint().named(Role.MAXIMUM)
+    values = public_values(
+        problem.joint().blocks, {n: Point(b.typical) for n, b in starts[0].items()}
+    )
+    held = problem.holding({name: values[name][0] for name in points})
+    density, rng = held.density(), options.rng()
+    centres = [density.coordinates(start)[0] for start in (starts[:1] if points else starts)]
+
+    solver = {"nuts": _nuts, "stock-advi": _stock}.get(method.name, _advi)
+    found = solver(held, centres, method, options, rng)
+    draws = found.pop("draws")
+    order = held.joint().order(
+        {name: Point(d.mean.mean(axis=0)[None]) for name, d in draws.items()}
+    )
+    draws = permuted(density.blocks, draws, order.repeat(batch_size(draws), axis=0))
+    some = take(draws, slice(None, None, -(-batch_size(draws) // 20)))
+    return Fit(
+        **describe(problem, method, options),
+        **found,
+        objective=Objective(found.get("elbo"), target_of(method, points), method.kind),
+        counts=np.nanmean(Ascent(density.sweep).e_step(some).counts, axis=0),
+        beliefs=draws,
+    )
+
+
+def _starts(problem: Problem, options: Options) -> list[Beliefs]:
+    """The user's `init`, or else the optima of VB and MAP, as far as those apply."""
+    if options.init is not None:
+        return [initial_beliefs(Ascent(problem.sweep(Role.MODE)), options.init)]
+    stopping = replace(options, max_iter=1000, tol=1e-4, stop="gain").stopping(problem.data.n)
+    usable = [m for m in (METHODS["vb"], METHODS["map"]) if not objection(m, problem)]
+    roles = [method.role or Role.MODE for method in usable] or [Role.MAXIMUM]
+    optima = [find_optimum(Ascent(problem.sweep(role)), stopping, options) for role in roles]
+    return [o.beliefs for o in optima if o.status in (CONVERGED, MAX_ITER)] or [optima[0].beliefs]
+
+
+def _verify(problem: Problem, u: Array, options: Options) -> None:
+    if options.verify:
+        with compiling():
+            from emvb.ppl.model import confirm_density
+
+            confirm_density(problem, u)
+
+
+def _gaussians(density: Density, centres: list[Array]) -> list[GaussianQ]:
+    """Laplace approximations at the centres, less any that lies within an earlier one."""
+
+    kept: list[GaussianQ] = []
+    for centre in centres:
+        near = (
+            q.log_density(q.mean[None]) - q.log_density(centre[None]) < density.size / 2
+            for q in kept
+        )
+        if not any(near):
+            kept.append(laplace(density, centre))
+    return kept
+
+
+def _advi(
+    problem: Problem, centres: list[Array], method: Method, options: Options, rng: Rng
+) -> dict[str, Any]:
+
+    density, full_rank = problem.density(), method.name == "fullrank-advi"
+    max_iter = options.stopping(0).max_iter
+    climbs = [optimise(density, q, full_rank, max_iter, rng) for q in _gaussians(density, centres)]
+    best = (
+        climbs[0]
+        if len(climbs) == 1
+        else max(climbs, key=lambda c: estimate_elbo(density, c.q, rng))
+    )
+    _verify(problem, best.q.sample(3, rng), options)
+    return _variational(density, best.q, best.history, best.converged, options, rng)
+
+
+def _stock(
+    problem: Problem, centres: list[Array], method: Method, options: Options, rng: Rng
+) -> dict[str, Any]:
+    with compiling():
+        from emvb.ppl.advi import stock_fit
+
+    density = problem.density()
+    q, history = stock_fit(problem, options.stopping(0).max_iter, rng)
+    # pm.fit has no stopping rule, so it is judged against the optimum of its own family.
+    optimum = _advi(problem, centres, METHODS["advi"], replace(options, max_iter=None), rng)["elbo"]
+    shortfall = optimum - estimate_elbo(density, q, rng)[0]
+    found = _variational(density, q, history, shortfall < 0.5, options, rng)
+    if found["status"] == MAX_ITER:
+        found["notes"] = (f"stock pm.fit ended {shortfall:,.1f} nats short of what advi reaches",)
+    return found
+
+
+def _variational(
+    density: Density, q: GaussianQ, history: Array, converged: bool, options: Options, rng: Rng
+) -> dict[str, Any]:
+
+    elbo, error = estimate_elbo(density, q, rng)
+    status = FAILED if not np.isfinite(elbo) else CONVERGED if converged else MAX_ITER
+    reasons = {
+        MAX_ITER: "ADVI reached max_iter, or its most draws, before its ELBO settled",
+        FAILED: "ADVI's ELBO is not finite: the Gaussian reaches parameters that overflow",
+    }
+    half = q.sample(options.draws // 2, rng)
+    return {
+        "q": q,
+        "elbo": elbo,
+        "elbo_se": error,
+        "status": status,
+        "iterations": int(history[-1, 0]) + 1,
+        "history": history,
+        "draws": density.points(np.concatenate([half, 2 * q.mean - half])),
+        "notes": (reasons[status],) if status in reasons else (),
+    }
+
+
+def _nuts(
+    problem: Problem, centres: list[Array], method: Method, options: Options, rng: Rng
+) -> dict[str, Any]:
+    with compiling():
+        from emvb.ppl.nuts import diagnose, sample
+
+    density = problem.density()
+    q = _gaussians(density, centres[:1])[0]
+    if density.size <= _CHEAP_FULL_RANK:
+        q = optimise(density, q, True, 200, rng).q
+    _verify(problem, q.sample(3, rng), options)
+    u, stats = sample(
+        density, q, options.draws // options.chains, options.tune, options.chains, rng
+    )
+    draws, pivot = density.points(u), density.points(q.mean[None])
+    orders = align_draws(density.sweep, draws, pivot, problem.joint().classes)
+    draws = permuted(density.blocks, draws, orders)
+    diagnostics = diagnose([draws[name].mean for name in density.slots], stats)
+    mixed = diagnostics["r_hat"] < 1.05 and diagnostics["ess_bulk"] >= 100
+    notes = (
+        [f"NUTS had {count} divergent transition(s), so its draws may be biased"]
+        if (count := diagnostics["divergences"])
+        else []
+    )
+    if not mixed:
+        notes.append(
+            f"NUTS has not mixed (R-hat {diagnostics['r_hat']:.2f}, effective sample size "
+            f"{diagnostics['ess_bulk']:.0f}); take more draws"
+        )
+    return {
+        "status": CONVERGED if mixed else MAX_ITER,
+        "iterations": len(u),
+        "history": np.empty((0, 2)),
+        "draws": draws,
+        "diagnostics": diagnostics,
+        "sample_stats": stats,
+        "notes": tuple(notes),
+    }

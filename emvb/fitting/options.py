@@ -1,0 +1,69 @@
+"""The options of `emvb.fit`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Rng
+from emvb.errors import InputError, require_count
+from emvb.inference.loop import Stopping
+from emvb.results import Fit
+
+DEFAULT_MAX_ITER = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """
+    Attributes:
+        seed: Fixes every random choice. None draws a fresh one.
+        restarts: How many starts race. By default 30, or just `init` if that is given.
+        max_iter: The most E and M steps in one run, or gradients in ADVI; 10,000 by default.
+        tol: When to stop; 0 never stops early. By default 1e-8, rising with n to 1e-4 at a million.
+        stop: What `tol` bounds: the projected remaining "gain" in nats, or a step in "parameters".
+        accelerate: Whether to extrapolate, by SQUAREM. Every accepted step still climbs.
+        init: A previous fit, or a dict shaped like `Fit.parameters`.
+        trace: Whether to record ln p, F, Q, H and KL after each half step.
+        grow: Whether to start from one component and split for as long as the ELBO rises.
+        draws: How many draws ADVI keeps, or NUTS takes in all its chains together.
+        tune, chains: NUTS's warm-up steps for each chain, and its number of chains.
+        verify: Whether ADVI and NUTS first confirm their density against the PyMC model's.
+    """
+
+    seed: int | None = 0
+    restarts: int | None = None
+    max_iter: int | None = None
+    tol: float | None = None
+    stop: str = "gain"
+    accelerate: bool = True
+    init: Fit | Mapping[str, Any] | None = None
+    trace: bool = False
+    grow: bool = False
+    draws: int = 4000
+    tune: int = 500
+    chains: int = 4
+    verify: bool = True
+
+    def __post_init__(self) -> None:
+        seed = np.random.SeedSequence().generate_state(1)[0] if self.seed is None else self.seed
+        object.__setattr__(self, "seed", require_count("seed", seed, least=0))
+        if self.restarts is not None:
+            require_count("restarts", self.restarts, most=10_000)
+        require_count("chains", self.chains, most=64)
+        require_count("draws", self.draws, least=4 * self.chains, most=1_000_000)
+        require_count("tune", self.tune, least=0)
+        if not isinstance(self.init, Fit | Mapping | None):
+            raise InputError("init must be a previous fit, or a dict shaped like fit.parameters")
+        if self.grow and self.init is not None:
+            raise InputError("grow starts from one component, so it cannot take `init`")
+        self.stopping(1)
+
+    def rng(self) -> Rng:
+        return np.random.default_rng(self.seed)
+
+    def stopping(self, n: float) -> Stopping:
+        max_iter = DEFAULT_MAX_ITER if self.max_iter is None else self.max_iter
+        tol = min(max(1e-8, 1e-10 * n), 1e-4) if self.tol is None else self.tol
+        return Stopping(max_iter, tol, self.stop, self.accelerate)

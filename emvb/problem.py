@@ -1,0 +1,107 @@
+"""A model and its training data, checked once and shared by everything that is done to them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from emvb.data import Data
+from emvb.data.profile import Profile
+from emvb.errors import InputError, require_count
+from emvb.inference.density import Density
+from emvb.inference.sweep import Sweep, numerics
+from emvb.models import Model, Spec
+from emvb.models.joint import Joint
+from emvb.priors import Role
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Default priors are resolved here, on these rows alone, so every method gets the same ones."""
+
+    spec: Spec
+    data: Data
+    threads: int | None = None
+    _joints: dict[Role, Joint] = field(default_factory=dict, init=False, repr=False)
+    _sweeps: dict[Role, Sweep] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(
+        cls, model: Model | Spec, source: Any, threads: int | None = None, **roles: Any
+    ) -> "Problem":
+        """Read and check the data. `roles` are `columns`, `weights`, `sequence` and `labels`."""
+        if not isinstance(model, Model | Spec):
+            raise InputError(
+                "the first argument must be a model, such as emvb.Mixture(emvb.Gaussian(), k=2), "
+                f"not a {type(model).__name__}"
+            )
+        if unknown := set(roles) - {"columns", "weights", "sequence", "labels"}:
+            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+        spec = model if isinstance(model, Spec) else Spec(model)
+        roles = spec.roles | {key: value for key, value in roles.items() if value is not None}
+        threads = None if threads is None else require_count("threads", threads, most=1024)
+        with numerics():
+            data = spec.model.read(source, **roles)
+        named = {key: v for key, v in roles.items() if isinstance(v, str) and key != "columns"}
+        return cls(Spec(spec.model, data.columns, **named), data, threads)
+
+    @property
+    def model(self) -> Model:
+        return self.spec.model
+
+    def with_model(self, model: Model) -> "Problem":
+        """Another model, of a family that reads the same data."""
+        model.check(self.data)
+        return replace(self, spec=replace(self.spec, model=model))
+
+    def with_data(self, data: Data) -> "Problem":
+        """Other training rows, on which default priors are resolved afresh."""
+        return replace(self, data=data)
+
+    def holding(self, values: Mapping[str, Any]) -> "Problem":
+        """The same problem with more blocks fixed."""
+        return self.with_model(self.model.holding(values)) if values else self
+
+    @cached_property
+    def profile(self) -> Profile:
+        columns, transform = self.data.columns, self.model.family.transform
+        with numerics():
+            profile = Profile.of(self.data, lambda cells: transform(cells, columns))
+        for name, mean, variance in zip(columns, profile.mean, profile.variance, strict=True):
+            if np.isnan(mean) and self.data.missing:
+                raise InputError(f"column {name!r} has no values; leave it out with `columns`")
+            if not (variance == 0 or 1e-200 < variance < 1e200):
+                raise InputError(f"the spread of column {name!r} is beyond 1e±100; rescale it")
+        return profile
+
+    @cached_property
+    def labelled(self) -> tuple[int, ...]:
+        """The components that some row is known to come from."""
+        labels = self.data.labels
+        return () if labels is None else tuple(np.unique(labels[labels >= 0]).tolist())
+
+    @cached_property
+    def condensed(self) -> Data:
+        """The data with repeated rows tallied, where that is possible and pays."""
+        discrete = self.model.family.domain.discrete
+        return self.model.structure.condense(self.data) if discrete else self.data
+
+    def joint(self, role: Role = Role.MODE) -> Joint:
+        """The model with its priors resolved, and `role` for its random blocks."""
+        if role not in self._joints:
+            self._joints[role] = self.model.bind(self.profile, role, self.labelled)
+        return self._joints[role]
+
+    def sweep(self, role: Role) -> Sweep:
+        if role not in self._sweeps:
+            joint = self.joint(role)
+            with numerics():
+                joint.family.check_estimable(self.data)
+            self._sweeps[role] = Sweep(joint, self.condensed, self.threads)
+        return self._sweeps[role]
+
+    def density(self, role: Role = Role.MODE) -> Density:
+        """The likelihood, times the prior if `role` uses it, in free coordinates."""
+        return Density(self.sweep(role))

@@ -1,0 +1,5 @@
+"""What a fit holds, what can be computed from it, and how it is stored."""
+
+from emvb.results.fit import Fit, Objective, Timings
+
+__all__ = ["Fit", "Objective", "Timings"]

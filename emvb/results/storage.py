@@ -1,0 +1,176 @@
+"""Fits as ArviZ DataTrees and netCDF files. A file holds only numbers and JSON, never code.
+
+Format 1. The root's attributes are `emvb_format` and `emvb_fit`, a JSON record. Its groups are
+`posterior` and `sample_stats` for ArviZ, and `emvb` for the arrays from which a fit is rebuilt.
+"""
+
+import json
+import math
+from dataclasses import fields
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from emvb import priors
+from emvb.arrays import Array
+from emvb.data.atomic import replacing
+from emvb.data.profile import Profile
+from emvb.errors import InputError
+from emvb.families import Family
+from emvb.frozen import plain
+from emvb.inference.gaussian_q import GaussianQ
+from emvb.inference.information import Information
+from emvb.inference.search import Tally
+from emvb.models import Spec
+from emvb.results.fit import Fit, Objective, Timings
+from emvb.stepwise import HalfStep
+
+FORMAT = 1
+
+_BELIEFS = {
+    kind.__name__: kind
+    for kind in (
+        priors.Point,
+        priors.Dirichlet,
+        priors.Beta,
+        priors.Gamma,
+        priors.Normal,
+        priors.ScaledNormal,
+        priors.InverseWishart,
+    )
+}
+_SCALARS = ("method", "status", "n", "missing", "iterations", "seed", "diagnostics")
+_FIGURES = ("log_likelihood", "elbo", "elbo_se", "inertia")
+_TUPLES = ("labelled", "label_names", "notes")
+_ARRAYS = ("prior", "counts", "history", "sample_stats")
+_AS_THEY_ARE = (*_SCALARS, *_FIGURES, *_TUPLES, *_ARRAYS)
+#: VB's posterior is exported as 4,000 draws, or fewer if they would pass this many numbers.
+_MOST_EXPORTED = 10_000_000
+
+
+def to_datatree(fit: Fit) -> xr.DataTree:
+    chains = len(next(iter(fit.sample_stats.values()))) if fit.sample_stats else 1
+    count = _MOST_EXPORTED // sum(value.size for value in fit.parameters.values())
+    draws = fit.draws(min(4000, max(count, 1)) if fit.method == "vb" else 2**62)
+    by_chain = {name: v.reshape(chains, -1, *v.shape[1:]) for name, v in draws.items()}
+    length = next(iter(by_chain.values())).shape[1]
+    sampling = {"chain": np.arange(chains), "draw": np.arange(length)}
+    posterior = xr.Dataset(
+        {name: ((*sampling, *fit.joint.blocks[name].dims), v) for name, v in by_chain.items()},
+        sampling | {dim: list(labels) for dim, labels in fit.joint.coords.items()},
+        {"inference_library": "emvb", "inference_library_version": version("emvb")},
+    )
+    arrays: list[Array] = []
+    record = json.dumps(_set_aside(_record(fit), arrays), allow_nan=False)
+    stored = {
+        f"a{i}": ([f"a{i}_{axis}" for axis in range(a.ndim)], a) for i, a in enumerate(arrays)
+    }
+    groups = {
+        "/": xr.Dataset(attrs={"emvb_format": FORMAT, "emvb_fit": record}),
+        "posterior": posterior,
+        "emvb": xr.Dataset(stored),
+    }
+    if fit.sample_stats:
+        stats = {name: (tuple(sampling), v) for name, v in fit.sample_stats.items()}
+        groups["sample_stats"] = xr.Dataset(stats, sampling)
+    return xr.DataTree.from_dict(groups)
+
+
+def save(fit: Fit, path: str | PathLike[str]) -> None:
+    tree = to_datatree(fit)
+    with replacing(path) as temporary:
+        tree.to_netcdf(temporary, engine="h5netcdf")
+
+
+def load(path: str | PathLike[str], family: Family | None = None) -> Fit:
+    """Open a saved fit. One with a `Custom` family needs it again, since files hold no code."""
+    if not (file := Path(path).expanduser()).is_file():
+        raise InputError(f"cannot read {path}: there is no such file")
+    try:
+        with xr.open_dataset(file, engine="h5netcdf") as root:
+            found, text = root.attrs["emvb_format"], root.attrs["emvb_fit"]
+        if found > FORMAT:
+            raise InputError(f"{path} has format {found}, newer than this emvb reads; upgrade it")
+        stored = xr.load_dataset(file, engine="h5netcdf", group="emvb")
+        return _rebuild(_restore(json.loads(text), stored), family)
+    except InputError:
+        raise
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a fit saved by emvb, or it is damaged") from error
+
+
+def _members(value: Any) -> dict[str, Any] | None:
+    return None if value is None else {f.name: getattr(value, f.name) for f in fields(value)}
+
+
+def _record(fit: Fit) -> dict[str, Any]:
+    record = {name: getattr(fit, name) for name in _AS_THEY_ARE}
+    record |= {
+        name: _members(getattr(fit, name))
+        for name in ("objective", "timings", "starts", "profile", "q")
+    }
+    return record | {
+        "spec": plain(fit.model.options | fit.spec.roles),
+        "information": _members(fit.quick_information),
+        "trace": None if fit.trace is None else [_members(step) for step in fit.trace],
+        "beliefs": {name: [type(b).__name__, b.arrays] for name, b in fit.beliefs.items()},
+    }
+
+
+def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
+    def build(kind: type, name: str) -> Any:
+        return None if record[name] is None else kind(**record[name])
+
+    if family is None and '"family": "custom"' in json.dumps(record["spec"]):
+        raise InputError("this fit has a custom family; pass it again: emvb.load(path, family=...)")
+    own = record["profile"]
+    levels = {column: tuple(labels) for column, labels in own["levels"].items()}
+    record |= {name: tuple(record[name]) for name in _TUPLES}
+    fit = Fit(
+        spec=Spec.from_keys(record["spec"], family),
+        profile=Profile(tuple(own["columns"]), levels, own["mean"], own["variance"]),
+        beliefs={
+            name: _BELIEFS[kind](**arrays) for name, (kind, arrays) in record["beliefs"].items()
+        },
+        objective=build(Objective, "objective"),
+        timings=build(Timings, "timings"),
+        starts=build(Tally, "starts"),
+        q=build(GaussianQ, "q"),
+        stored_information=build(Information, "information"),
+        trace=record["trace"] and [HalfStep(**step) for step in record["trace"]],
+        **{name: record[name] for name in _AS_THEY_ARE},
+    )
+    if set(fit.joint.blocks) != set(fit.beliefs):
+        raise InputError(
+            f"the saved fit's parameters are {', '.join(fit.beliefs)}, not this family's"
+        )
+    return fit
+
+
+def _set_aside(value: Any, arrays: list[Array]) -> Any:
+    """A record as JSON, with ["array", i] in place of each array or non-finite number."""
+    if isinstance(value, np.ndarray) or (isinstance(value, float) and not math.isfinite(value)):
+        arrays.append(np.asarray(value))
+        return ["array" if isinstance(value, np.ndarray) else "number", len(arrays) - 1]
+    if isinstance(value, dict):
+        return {key: _set_aside(item, arrays) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return ["list", [_set_aside(item, arrays) for item in value]]
+    return plain(value)
+
+
+def _restore(value: Any, stored: xr.Dataset) -> Any:
+    match value:
+        case ["array", index]:
+            return stored[f"a{index}"].values
+        case ["number", index]:
+            return float(stored[f"a{index}"])
+        case ["list", items]:
+            return [_restore(item, stored) for item in items]
+        case dict():
+            return {key: _restore(item, stored) for key, item in value.items()}
+    return value

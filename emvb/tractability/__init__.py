@@ -1,0 +1,114 @@
+"""`explain`: where an exact answer can be had, at what cost, and which methods follow."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from emvb.frozen import plain
+from emvb.methods import METHODS, objection
+from emvb.models import Model, Spec
+from emvb.problem import Problem
+from emvb.tables import Grid
+from emvb.tractability.routes import Route, latent_route, posterior_routes
+
+NO_ROUTE = "no exact route found"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether a distribution has an affordable exact route. The cost is the cheapest route's."""
+
+    tractable: bool
+    route: str
+    cost: str
+    reason: str
+    log10_operations: float
+
+    @classmethod
+    def of(cls, routes: list[Route]) -> "Verdict":
+        route = routes[0]
+        power, tractable = route.log10_operations, route.affordable
+        size = f"{float(f'{10**power:.2g}'):,.0f}" if power < 6 else f"10^{power:,.0f}"
+        cost = f"about {size} operations ({route.formula})"
+        if tractable:
+            return cls(True, route.name, cost, route.reason, power)
+        reasons = (each.reason for each in sorted(routes, key=lambda each: each.name))
+        return cls(False, NO_ROUTE, cost, "; or ".join(reasons), power)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """
+    Attributes:
+        latent: The verdict on p(z | x; θ), which EM needs.
+        posterior: The verdict on p(z, θ | x), which a Bayesian needs.
+        recommended: The methods to use.
+        advice: Why those.
+        unavailable: Each method that cannot fit this model, and the reason.
+    """
+
+    model: str
+    n: float
+    columns: tuple[str, ...]
+    latent: Verdict
+    posterior: Verdict
+    recommended: list[str]
+    advice: str
+    unavailable: dict[str, str]
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {field.name: plain(getattr(self, field.name)) for field in fields(self)}
+
+    def _grid(self) -> Grid:
+        verdicts = {"p(z | x; θ)": self.latent, "p(z, θ | x)": self.posterior}
+        rows = [(n, "yes" if v.tractable else "no", v.route, v.cost) for n, v in verdicts.items()]
+        above = [f"{self.model}; n = {self.n:,.10g}; columns: {', '.join(self.columns)}"]
+        below = [f"{name}: {verdict.reason}." for name, verdict in verdicts.items()]
+        below.append(f"Recommended: {', '.join(self.recommended)}. {self.advice}")
+        header = ("distribution", "tractable", "route", "cost")
+        return Grid(header, rows, above, self.notes, left=4, below=below)
+
+    def __repr__(self) -> str:
+        return self._grid().text()
+
+    def _repr_html_(self) -> str:
+        return self._grid().html()
+
+
+def explain(model: Model | Spec, data: Any, **roles: Any) -> Explanation:
+    """Derive from the model's structure and the data's size what can be computed exactly.
+
+    `roles` are `columns`, `weights`, `sequence` and `labels`.
+    """
+    return explain_problem(Problem.of(model, data, **roles))
+
+
+def explain_problem(problem: Problem) -> Explanation:
+    latent, posterior = map(Verdict.of, ([latent_route(problem)], posterior_routes(problem)))
+    unavailable = {name: why for name, m in METHODS.items() if (why := objection(m, problem))}
+    if problem.model.only_method:
+        wanted, advice = [problem.model.only_method], "The model is defined by that method."
+    else:
+        wanted, advice = (
+            ["em", "vb" if "vb" not in unavailable else "advi", "nuts"],
+            _advice(posterior),
+        )
+    data = problem.data
+    return Explanation(
+        str(problem.model),
+        data.n,
+        data.columns,
+        latent,
+        posterior,
+        [name for name in wanted if name not in unavailable],
+        advice,
+        unavailable,
+        data.notes,
+    )
+
+
+def _advice(posterior: Verdict) -> str:
+    point = "The E-step is exact, so EM gives a point estimate with no approximation."
+    if posterior.tractable:
+        return f"{point} The evidence is exact too, so any approximate posterior can be measured."
+    return f"{point} A posterior over θ needs an approximation, which NUTS can check."
