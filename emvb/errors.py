@@ -13,6 +13,11 @@ class EmvbWarning(UserWarning):
     """Something about a result that its reader should know."""
 
 
+def describe(error: Exception) -> str:
+    """An error as a message for a result. One that is not about the input names its type."""
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+
+
 def require_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     """`value` as a whole number in a range."""
     if (

@@ -1,7 +1,7 @@
 """The options of `emvb.fit`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from emvb.arrays import Rng
 from emvb.errors import InputError, require_count
 from emvb.inference.loop import Stopping
+from emvb.methods import Method
+from emvb.priors import Role
 from emvb.results import Fit
 
 DEFAULT_MAX_ITER = 10_000
@@ -59,6 +61,11 @@ class Options:
         if self.grow and self.init is not None:
             raise InputError("grow starts from one component, so it cannot take `init`")
         self.stopping(1)
+
+    def suiting(self, method: Method) -> "Options":
+        """These options without those that the method would refuse, for runs of several methods."""
+        trace, grow = not method.is_bayesian, method.role is Role.POSTERIOR
+        return replace(self, trace=self.trace and trace, grow=self.grow and grow)
 
     def rng(self) -> Rng:
         return np.random.default_rng(self.seed)

@@ -16,6 +16,7 @@ from emvb.errors import InputError
 from emvb.frozen import plain
 from emvb.inference.em import Ascent
 from emvb.inference.information import Information, information
+from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.inference.search import Tally
 from emvb.inference.sweep import numerics
 from emvb.methods import METHODS
@@ -115,6 +116,11 @@ class Fit:
     @property
     def columns(self) -> tuple[str, ...]:
         return self.profile.columns
+
+    @property
+    def usable(self) -> bool:
+        """Whether the estimates mean anything: the fit is neither degenerate nor failed."""
+        return self.status in (CONVERGED, MAX_ITER)
 
     @cached_property
     def joint(self) -> Joint:
