@@ -17,6 +17,9 @@ from emvb.kernels.simd import LANES, helper, kernel, load, splat, store, total
 _TILE = 256
 # Rows of a tile start at different offsets in a page, so that they do not evict one another.
 _STRIDE = _TILE + LANES
+# With this many correlated columns, it pays to skip rows whose weight is lost in rounding.
+_WIDE = 12
+_NEGLIGIBLE = 1e-24
 
 
 @helper
@@ -81,28 +84,53 @@ def half_distances(
 
 
 @helper
-def _add_products(into: Array, weighted: Array, tile: Array, first: int, size: int) -> None:
+def _add_products(into: Array, weighted: Array, tile: Array, size: int) -> None:
     """Add Σ_t weighted[i, t] tile[j, t] to into[i, j] for j ≤ i, in one group of columns."""
     b = len(into)
-    for i in range(b % 4):
+    for i in range(b % 3):
         for j in range(i + 1):
             product = splat(0.0)
             for t in range(0, size, LANES):
-                product += load(weighted, (first + i, t)) * load(tile, (first + j, t))
+                product += load(weighted, (i, t)) * load(tile, (j, t))
             into[i, j] += total(product)
-    for i in range(b % 4, b, 4):
-        for j in range(i + 4):
-            p0 = p1 = p2 = p3 = splat(0.0)
+    # Three by two fills the registers. A last odd column is computed twice and counted once.
+    for i in range(b % 3, b, 3):
+        for j in range(0, i + 3, 2):
+            p0 = p1 = p2 = q0 = q1 = q2 = splat(0.0)
+            after = min(j + 1, b - 1)
             for t in range(0, size, LANES):
-                centred = load(tile, (first + j, t))
-                p0 += load(weighted, (first + i, t)) * centred
-                p1 += load(weighted, (first + i + 1, t)) * centred
-                p2 += load(weighted, (first + i + 2, t)) * centred
-                p3 += load(weighted, (first + i + 3, t)) * centred
+                left, right = load(tile, (j, t)), load(tile, (after, t))
+                w = load(weighted, (i, t))
+                p0, q0 = p0 + w * left, q0 + w * right
+                w = load(weighted, (i + 1, t))
+                p1, q1 = p1 + w * left, q1 + w * right
+                w = load(weighted, (i + 2, t))
+                p2, q2 = p2 + w * left, q2 + w * right
             into[i, j] += total(p0)
             into[i + 1, j] += total(p1)
             into[i + 2, j] += total(p2)
-            into[i + 3, j] += total(p3)
+            if after > j:
+                into[i, after] += total(q0)
+                into[i + 1, after] += total(q1)
+                into[i + 2, after] += total(q2)
+
+
+@helper
+def _drop_negligible(tile: Array, own: Array, size: int, floor: float, kept: Array) -> int:
+    """If most of a tile's weights are below the floor, close up the rest. Returns the new size."""
+    count = 0
+    for t in range(size):
+        kept[count] = t
+        count += not own[t] <= floor
+    if 3 * count > size:
+        return size
+    for i in range(len(tile)):
+        for t in range(count):
+            tile[i, t] = tile[i, kept[t]]
+    for t in range(count):
+        own[t] = own[kept[t]]
+    store(own, (count,), splat(0.0))
+    return -(-count // LANES) * LANES
 
 
 @kernel
@@ -114,7 +142,7 @@ def moments(
     components, groups = len(means), d // b
     mass, first = np.zeros(components), np.zeros((components, d))
     second = np.zeros((components, groups, b, b))
-    tile, weighted = _tile(d), _tile(d)
+    tile, weighted, own, kept = _tile(d), _tile(d), np.empty(_STRIDE), np.empty(_STRIDE, np.uint64)
     for m in range(components):
         hole = 0
         for start in range(0, rows, _TILE):
@@ -122,17 +150,20 @@ def moments(
             size = min(_TILE, rows - start)
             partial = splat(0.0)
             for t in range(0, size, LANES):
-                partial += load(weights, (m, start + t))
+                store(own, (t,), load(weights, (m, start + t)))
+                partial += load(own, (t,))
             mass[m] += total(partial)
+            if b >= _WIDE:
+                size = _drop_negligible(tile, own, size, _NEGLIGIBLE * mass[m] / (start + size), kept)
             for i in range(d):
                 partial = splat(0.0)
                 for t in range(0, size, LANES):
-                    product = load(weights, (m, start + t)) * load(tile, (i, t))
+                    product = load(own, (t,)) * load(tile, (i, t))
                     store(weighted, (i, t), product)
                     partial += product
                 first[m, i] += total(partial)
             for g in range(groups):
-                _add_products(second[m, g], weighted, tile, g * b, size)
+                _add_products(second[m, g], weighted[g * b :], tile[g * b :], size)
         for g in range(groups):
             for i in range(b):
                 for j in range(i):
