@@ -1,9 +1,5 @@
 """Input and output: from arrays, frames and files to `Data`, and from columns to CSV."""
 
-from emvb.data.columns import Table
-from emvb.data.convert import as_data
-from emvb.data.files import read_table
-from emvb.data.table import Data
-from emvb.data.writing import write_csv
+import lazy_loader
 
-__all__ = ["Data", "Table", "as_data", "read_table", "write_csv"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from itertools import islice
 
 # "None", "-" and "?" can be answers in a column of labels, so they are missing only among numbers.
 MISSING_LABELS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", r"\N"})
@@ -61,6 +62,7 @@ def is_number_like(cell: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark under which more cells are numbers, or None if they do not tell."""
-    lead = sum((to_number(c, ".") is None) - (to_number(c, ",") is None) for c in cells)
+    """The mark under which more of the first telling cells are numbers, or None."""
+    votes = ((to_number(c, ".") is None) - (to_number(c, ",") is None) for c in cells)
+    lead = sum(islice(filter(None, votes), 15))
     return None if lead == 0 else "," if lead > 0 else "."

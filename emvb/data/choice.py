@@ -5,17 +5,25 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from emvb.data.columns import Column, Table, automatic_name, listing, require_distinct
+from emvb.arrays import Array
+from emvb.data.columns import SAMPLE_ROWS, Column, Table, automatic_name, listing, require_distinct
 from emvb.errors import InputError
 
 # Fewer consecutive values than this are as likely to be the left column of a frequency table.
 SURE_ROWS = 12
-YEARS = range(1500, 2200)
+# Below this, a "date" is more likely a day of the year than a day or a second since some epoch.
+SMALLEST_DATE = 10_000
 
 _INDEX_NAME = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1", re.IGNORECASE)
 _DATE_NAME = re.compile(r"(.+[ _.-])?(date|datetime|timestamp)", re.IGNORECASE)
-_ID_NAME = re.compile(
-    r"(?i:id|idx|index|uuid|#|row[ _.]?(names?|number|id)?|.+[ _.-]id|id[ _.-].+)|.*[a-z]I[dD]"
+_ID_NAME = re.compile(r"(?i:id|uuid|row[ _.]?(names?|id)|.+[ _.-]id|id[ _.-].+)|.*[a-z]I[dD]")
+_ROW_NAME = re.compile(r"idx|index|#|nr|no\.?|row([ _.]?(number|no))?", re.IGNORECASE)
+_CLOCK_NAME = re.compile(
+    r"(t|i|time|(time)?[ _.]?(step|point)|tick|frame|epoch|iter(ation)?|trial|visit|wave|period"
+    r"|occasion|session|season|obs(ervation)?|sample|case|record|subject|participant|respondent"
+    r"|patient|year|yr|quarter|month|week|day|hour|minute|second)"
+    r"([ _.](no|num|number|idx|index|s|ms|sec|min)| ?\(\w+\))?",
+    re.IGNORECASE,
 )
 
 
@@ -33,9 +41,18 @@ def named_columns(table: Table, names: Sequence[str], taken: Collection[str]) ->
 
 
 def default_columns(
-    table: Table, taken: Collection[str], text: Collection[str]
+    table: Table,
+    taken: Collection[str],
+    text: Collection[str],
+    starts: Array | None = None,
+    is_series: bool = False,
 ) -> tuple[list[Column], list[str]]:
-    """The columns without another role that look like observations, and notes on the rest."""
+    """The columns without another role that look like observations, and notes on the rest.
+
+    Args:
+        starts: For each row, the row at which its sequence starts, if a column tells.
+        is_series: Whether the rows are in order of time.
+    """
     free = [column for column in table.columns if column.name not in taken]
     if not free:
         raise InputError("no column is left to observe besides the weights, sequence and labels")
@@ -43,8 +60,16 @@ def default_columns(
         return free, []
     unusable = {column.name: _why_unusable(table, column, text) for column in free}
     reasons = dict(unusable)
+    doubtful = []
     if table.has_names and len(free) > 1:
-        reasons |= {c.name: why for c in free if (why := _why_identifier(table, c))}
+        for column in free:
+            why = _why_identifier(table, column)
+            if not why and column.is_numeric and not column.is_empty:
+                if _CLOCK_NAME.fullmatch(column.name):
+                    why = _why_clock(_steps(table, column, starts), is_series)
+                elif _counts(table, column, starts):
+                    doubtful.append(column.name)
+            reasons[column.name] = why or reasons[column.name]
     kept = [column for column in free if not reasons[column.name]]
     if not kept:
         found = "; ".join(f"{name!r} {why}" for name, why in list(reasons.items())[:12])
@@ -52,7 +77,12 @@ def default_columns(
             f"no column can be modelled: {found}. Name the columns with --columns (columns= in "
             "Python), use the categorical family for text, or check a file's --delimiter"
         )
-    notes = []
+    notes = [
+        f"kept column {name!r}, although it counts in steps of 1; if it is not a measurement, "
+        "name the others in --columns (columns= in Python)"
+        for name in doubtful
+        if len(kept) > 1
+    ]
     for column in free:
         if why := reasons[column.name]:
             remedy = "name it in --columns (columns= in Python)"
@@ -102,28 +132,47 @@ def _why_identifier(table: Table, column: Column) -> str | None:
     if _INDEX_NAME.fullmatch(column.name) or (column.unnamed and column is table.columns[0]):
         return "is an unnamed index"
     if not column.is_numeric:
-        if _ID_NAME.fullmatch(column.name):
+        if _ID_NAME.fullmatch(column.name) or _ROW_NAME.fullmatch(column.name):
             return "is named like an identifier"
         distinct = not column.is_mostly_numbers and len(column.coded[1]) == len(table)
         return (
             "has a different label in every row" if distinct and len(table) >= SURE_ROWS else None
         )
-    if _DATE_NAME.fullmatch(column.name):
+    if _DATE_NAME.fullmatch(column.name) and np.nanmin(column.cells) >= SMALLEST_DATE:
         return "is named like a date"
-    # A price index or a refractive index is a measurement, and its fractions show it.
-    if _ID_NAME.fullmatch(column.name) and not (column.cells % 1 > 0).any():
+    # A refractive index or a UV index is a measurement, and its fractions or repeats show it.
+    is_row_number = _ROW_NAME.fullmatch(column.name) and len(column.coded[1]) == len(table)
+    if (is_row_number or _ID_NAME.fullmatch(column.name)) and column.is_whole:
         return "is named like an identifier"
-    return _why_counter(column)
+    return None
 
 
-def _why_counter(column: Column) -> str | None:
-    cells = column.cells[~column.missing()]
-    first = float(cells[0])
-    if len(cells) < SURE_ROWS or abs(float(cells[-1]) - first) != len(cells) - 1:
+def _steps(table: Table, column: Column, starts: Array | None, rows: slice = slice(None)) -> Array:
+    """The changes from row to row within sequences, which a return to the first value also ends."""
+    cells = column.cells[rows].astype(np.float64)
+    if starts is not None:
+        order = np.argsort(starts[rows], kind="stable")
+        return np.diff(cells[order])[np.diff(starts[rows][order]) == 0]
+    steps, goes_on = np.diff(cells), cells[1:] != cells[0]
+    if table.lengths is not None:
+        ends = table.lengths.cumsum() - 1
+        goes_on = ~np.isin(np.arange(len(steps)), ends)
+    elif 3 * goes_on.sum() < 2 * len(steps):
+        # So many restarts are the mark of a binary or a mostly constant measurement.
+        goes_on[:] = True
+    return steps[goes_on & ~np.isnan(steps)]
+
+
+def _why_clock(steps: Array, is_series: bool) -> str | None:
+    if len(steps) < 4:
         return None
-    ascending = cells if cells[-1] > first else cells[::-1]
-    if not (np.diff(ascending) == 1).all():
-        return None
-    if ascending[0] in (0, 1):
-        return "counts the rows"
-    return "counts the years" if ascending[0] in YEARS and ascending[-1] in YEARS else None
+    if steps[0] != 0 and np.allclose(steps, steps[0], atol=0):
+        return "is named like a counter and moves in equal steps"
+    # Outside a time series, times in rising order are just sorted durations.
+    return "is named like a clock and only rises" if is_series and (steps > 0).all() else None
+
+
+def _counts(table: Table, column: Column, starts: Array | None) -> bool:
+    """Whether the first rows of a column go up or down by 1 each."""
+    steps = _steps(table, column, starts, slice(SAMPLE_ROWS))
+    return len(steps) >= SURE_ROWS - 1 and abs(steps[0]) == 1 and bool((steps == steps[0]).all())

@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,15 +24,22 @@ class Column:
         name: Its name in the source, or x0, x1, ... by position if `unnamed`.
         cells: (rows,) real numbers with NaN for missing, NumPy dates, or objects that are each
             a non-empty string or None.
+        spell: Reads a file's column again as text, in which 1.1 and 1.10 differ.
     """
 
     name: str
     cells: Array
     unnamed: bool = False
+    spell: Callable[[], Array] | None = None
 
     @property
     def is_numeric(self) -> bool:
         return self.cells.dtype.kind in "iuf"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the column holds numbers, none of which has a fraction."""
+        return self.is_numeric and not (np.floor(self.cells) < self.cells).any()
 
     @property
     def is_dates(self) -> bool:
@@ -72,6 +79,24 @@ class Column:
         """Which of the rows are empty."""
         cells = self.cells[rows]
         return ~cells.astype(bool) if cells.dtype == object else np.isnan(cells)
+
+    def as_written(self) -> "Column":
+        """The column with a file's numbers as the text that they were read from."""
+        if self.spell is None or not self.is_numeric:
+            return self
+        try:
+            written = self.spell().reshape(self.cells.shape)
+        except (OSError, ValueError, IndexError) as error:
+            raise InputError(
+                f"the file with column {self.name!r} has changed: read it again"
+            ) from error
+        written[self.missing()] = None
+        return replace(self, cells=written)
+
+    def take(self, rows: slice | Array) -> "Column":
+        """Some of the rows."""
+        spell = self.spell
+        return replace(self, cells=self.cells[rows], spell=spell and (lambda: spell()[rows]))
 
     def parsed(self, decimal: str | None = None) -> "Column":
         """The column as numbers if every cell is one, otherwise unchanged."""
@@ -137,13 +162,19 @@ class Table:
             raise InputError(f"there is no column {name!r}{suggestion(name, self.names)}")
         return self.columns[self.positions[name]]
 
+    def name_of(self, key: object) -> str:
+        """The name that a user means: an integer is a position, unless a column is so named."""
+        if str(key) in self.positions or not isinstance(key, int | np.integer):
+            return str(key)
+        return self.names[key] if 0 <= key < len(self.columns) else str(key)
+
     def without_spacers(self) -> "Table":
         """The table as if its blank rows were not there, with a note if there were any."""
         if self.spacers is None:
             return self
-        columns = tuple(replace(c, cells=c.cells[~self.spacers]) for c in self.columns)
+        columns = tuple(column.take(~self.spacers) for column in self.columns)
         note = f"left out {self.spacers.sum()} empty row(s)"
-        return replace(self, columns=columns, notes=(*self.notes, note), spacers=None)
+        return Table(columns, (*self.notes, note), self.decimal)
 
     @property
     def names(self) -> tuple[str, ...]:

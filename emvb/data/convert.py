@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from emvb.arrays import Array
 from emvb.data.choice import default_columns, matching_columns, named_columns
 from emvb.data.columns import Table
 from emvb.data.encoding import encode, encode_like, stack
-from emvb.data.roles import grouped, role_column, to_labels, to_weights
+from emvb.data.roles import grouped, role_column, sequence_starts, to_labels, to_weights
 from emvb.data.sources import to_table
 from emvb.data.table import CHUNK_CELLS, Data
 from emvb.errors import InputError
@@ -20,7 +21,7 @@ type Schema = tuple[Sequence[str], Mapping[str, Sequence[str]]]
 def as_data(
     source: Any,
     *,
-    columns: Iterable[str] | None = None,
+    columns: Iterable[str | int] | None = None,
     weights: Any = None,
     sequence: Any = None,
     labels: Any = None,
@@ -33,9 +34,10 @@ def as_data(
     Args:
         source: An array (never copied if it holds real numbers), nested lists, a pandas or Polars
             frame or series, a dict of columns, a file's path, a `Table` or a `Data`.
-        columns: The observed columns. By default, all that have no other role, except identifiers
-            and those that the family cannot use; `Data.notes` names each one left out.
-        weights: Each row's frequency: a column's name, or one value for each row.
+        columns: The observed columns, by name or by position from 0. By default, all that have no
+            other role, except identifiers and those that the family cannot use; `Data.notes`
+            names each one left out.
+        weights: Each row's frequency: a column's name or position, or one value for each row.
         sequence: Each row's sequence, likewise. Rows are regrouped by first appearance.
         labels: Each row's component where it is known, likewise. Integers are components'
             indices, with -1 for unknown; other labels are numbered in sorted order.
@@ -47,15 +49,23 @@ def as_data(
     Raises:
         InputError: Naming the row, the column and the remedy where there are any.
     """
-    roles = (weights, sequence, labels)
+    roles: tuple[Any, ...] = (weights, sequence, labels)
     if isinstance(source, Data) and all(option is None for option in (columns, like, *roles)):
         return source
     table = to_table(source, sequences)
+    roles = weights, sequence, labels = tuple(
+        table.name_of(role) if type(role) is int else role for role in roles
+    )
     # A blank row is a gap in a lone time series, and a prediction is owed for every row.
     if isinstance(sequence, str) or not (sequences or like):
         table = table.without_spacers()
     taken = {role for role in roles if isinstance(role, str)}
-    names = None if columns is None else _names(columns)
+    names = None if columns is None else _names(table, columns)
+    starts = None
+    if sequence is not None:
+        if table.lengths is not None and not isinstance(source, Data):
+            raise InputError("give either a list of sequences or a sequence column, not both")
+        starts = sequence_starts(role_column(table, sequence, "sequence"))
 
     if isinstance(source, Data):
         # Its columns have been chosen already, and its codes must keep their meaning.
@@ -65,8 +75,8 @@ def as_data(
             source, values=observed.values, columns=observed.columns, levels=observed.levels
         )
     else:
-        textual = table.names if text is True else _names(text or ())
-        data = _observe(table, names, taken, frozenset(textual), like)
+        textual = table.names if text is True else _names(table, text or ())
+        data = _observe(table, names, taken, frozenset(textual), like, starts, sequences)
     _require_finite(data)
 
     if weights is not None:
@@ -75,15 +85,11 @@ def as_data(
     if labels is not None:
         components, label_names = to_labels(role_column(table, labels, "labels"))
         data = replace(data, labels=components, label_names=label_names)
-    if sequence is not None:
-        if table.lengths is not None and not isinstance(source, Data):
-            raise InputError("give either a list of sequences or a sequence column, not both")
-        data = grouped(data, role_column(table, sequence, "sequence"))
-    return data
+    return data if starts is None else grouped(data, starts)
 
 
-def _names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names]
+def _names(table: Table, keys: Iterable[str | int] | int) -> list[str]:
+    return list(map(table.name_of, [keys] if isinstance(keys, str | int) else keys))
 
 
 def _observe(
@@ -92,6 +98,8 @@ def _observe(
     taken: Collection[str],
     text: Collection[str],
     like: Schema | None,
+    starts: Array | None = None,
+    is_series: bool = False,
 ) -> Data:
     """Choose and encode the observed columns."""
     notes = list(table.notes)
@@ -100,7 +108,7 @@ def _observe(
     elif like is not None:
         chosen = [column for column in table.columns if column.name not in taken]
     else:
-        chosen, left_out = default_columns(table, taken, text)
+        chosen, left_out = default_columns(table, taken, text, starts, is_series)
         notes += left_out
 
     if like is None:

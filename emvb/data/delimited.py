@@ -1,158 +1,181 @@
 """Delimited text as a `Table`."""
 
+import csv
+import io
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import islice
+from typing import TextIO
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
 from emvb.arrays import Array
-from emvb.data.cells import (
-    LARGEST_EXACT_INTEGER,
-    MISSING_LABELS,
-    MISSING_NUMBERS,
-    TRUTH,
-    to_number,
-)
-from emvb.data.columns import Column, Table, column_at
-from emvb.data.engine import workspace
-from emvb.data.layout import Layout, find_delimiter, find_layout, ragged, rows
+from emvb.data.arrow import collect
+from emvb.data.cells import MISSING_LABELS, MISSING_NUMBERS, to_number
+from emvb.data.columns import Table
+from emvb.data.layout import Layout, find_layout, ragged, without_footer
 from emvb.errors import InputError
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
-# DuckDB's sniffer is off: it skips rows that do not fit, and types columns by their first rows.
-_SCAN = """read_csv($path, auto_detect = false, header = false, delim = $delimiter, quote = '"',
-    escape = '"', columns = $columns, nullstr = $missing, hive_partitioning = false)"""
-
-# NaN is a missing cell, and NULL one that has to be looked at as text.
-_AS_NUMBER = {
-    ".": "TRY_CAST(CASE WHEN contains({0}, '_') THEN '' ELSE coalesce({0}, 'nan') END AS DOUBLE)",
-    ",": "TRY_CAST(CASE WHEN contains({0}, '_') OR contains({0}, '.') THEN '' "
-    "ELSE coalesce(replace({0}, ',', '.'), 'nan') END AS DOUBLE)",
-}
+BLOCK_CHARACTERS = 2**20
+MOST_CELL_LINES = 1000
+THREADS = 4
 
 
-def parse_text(
-    text: str,
+def read_delimited(
+    open_text: Callable[[], TextIO],
     delimiter: str | None,
     decimal: str | None,
     header: bool | None,
     skip: int | None,
     na: Collection[str],
 ) -> Table:
-    """The table in a text whose lines end in a line feed. The options are `read_table`'s."""
-    import duckdb
+    """The table in a text that can be opened repeatedly. The options are `read_table`'s."""
+    with open_text() as stream:
+        layout = find_layout(stream, delimiter, decimal, header, skip)
+    body = Body(open_text, layout, na)
+    try:
+        table = collect(body.scan, layout.names, {*MISSING_LABELS, *na}, layout.decimal)
+    except (pa.ArrowInvalid, csv.Error) as error:
+        raise body.explain() from error
 
-    if "\0" in text:
-        raise InputError("this is not plain text; if it is UTF-16, give --encoding utf-16")
-    delimiter = delimiter or find_delimiter(text.split("\n", skip)[-1] if skip else text, decimal)
-    text = _unpadded(text, delimiter)
-    layout = find_layout(text, delimiter, decimal, header, skip)
-    with workspace() as (connection, scratch):
-        scratch.write_text(text[layout.span], encoding="utf-8", newline="\n")
-        try:
-            columns = _read_columns(connection, scratch, layout, na)
-        except duckdb.Error as error:
-            raise _explain(text, layout) from error
-    notes = list(layout.notes)
-    empty = np.logical_and.reduce([column.missing() for column in columns])
+    # A code such as -999 is missing however it is written: -999.0, or with padding.
+    numeric = [column.cells for column in table.columns if column.is_numeric]
+    if codes := [code for cell in na if (code := to_number(cell, layout.decimal)) is not None]:
+        for cells in numeric:
+            cells[np.isin(cells, codes)] = np.nan
+
+    notes, spacers = [*layout.notes, *body.footnotes], None
+    empty = reduce(np.logical_and, (column.missing() for column in table.columns))
     # Only rows of bare delimiters may be spacers; NA, or a gap in a lone column, is an observation.
-    bare = re.compile(f"\n{re.escape(delimiter)}[{re.escape(delimiter)} ]*\n")
-    spacers = empty.any() and bare.search(text, max(0, layout.span.start - 1), layout.span.stop)
-    if empty.any() and not spacers:
+    if empty.any() and body.has_bare_delimiters():
+        spacers = empty
+    elif empty.any():
         notes.append(
             f"kept {empty.sum()} row(s) without values as missing, the first at row "
             f"{empty.argmax() + 1}"
         )
-    numeric = [c.cells for c in columns if c.is_numeric and np.isfinite(c.cells[-1:]).any()]
-    if numeric and all(map(_ends_in_total, numeric)):
+    totals = [cells for cells in numeric if np.isfinite(cells[-1])]
+    if totals and all(map(_ends_in_total, totals)):
         notes.append("the last row is the sum of those above it; if it is a total, remove it")
-    return Table(tuple(columns), tuple(notes), layout.decimal, spacers=empty if spacers else None)
+    return replace(table, notes=tuple(notes), spacers=spacers)
+
+
+@dataclass
+class Body:
+    """The data rows of a text, of which only a few blocks are in memory at a time.
+
+    Attributes:
+        footnotes: What the last scan left out below the table.
+    """
+
+    open_text: Callable[[], TextIO]
+    layout: Layout
+    na: Collection[str]
+    footnotes: list[str] = field(default_factory=list)
+
+    def scan(self, as_text: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
+        """Parse the blocks on several threads. See `emvb.data.arrow.Scan`."""
+        keys = [str(position) for position in as_text or ()]
+        conversion = pyarrow.csv.ConvertOptions(
+            include_columns=keys,
+            column_types=dict.fromkeys(keys, pa.string()),
+            null_values=[*MISSING_LABELS, *MISSING_NUMBERS, *self.na],
+            true_values=["true", "True", "TRUE"],
+            false_values=["false", "False", "FALSE"],
+            decimal_point=self.layout.decimal or ".",
+        )
+        with ThreadPoolExecutor(min(THREADS, pa.cpu_count())) as pool:
+            pending: deque[Future] = deque()
+            for block in filter(None, self._blocks()):
+                pending.append(pool.submit(self._parse, block, conversion))
+                if len(pending) > THREADS:
+                    yield from pending.popleft().result().to_batches()
+            for parsed in pending:
+                yield from parsed.result().to_batches()
+
+    def has_bare_delimiters(self) -> bool:
+        """Whether some row consists of delimiters alone."""
+        delimiter = re.escape(self.layout.delimiter)
+        bare = re.compile(f"\n{delimiter}[{delimiter} ]*\n")
+        return any(bare.search(f"\n{block}") for block in self._blocks())
+
+    def explain(self) -> InputError:
+        """Find, in the user's own line numbers, the row that could not be parsed."""
+        lines = (line for block in self._blocks() for line in io.StringIO(block))
+        reader = csv.reader(lines, delimiter=self.layout.delimiter, strict=True)
+        line, width = self.layout.lines_above + 1, len(self.layout.names)
+        try:
+            for cells in reader:
+                if cells and len(cells) != width:
+                    return ragged(line, len(cells), width)
+                line = self.layout.lines_above + reader.line_num + 1
+        except csv.Error:
+            return InputError(f'line {line} has a quote (") that does not end with its cell')
+        return InputError(f"its cells cannot be split at {self.layout.delimiter!r}")
+
+    def _blocks(self) -> Iterator[str]:
+        """Whole rows without padding, and without the footer."""
+        delimiter, width = self.layout.delimiter, len(self.layout.names)
+        size = max(BLOCK_CHARACTERS, 2000 * width)
+        with self.open_text() as stream:
+            deque(islice(iter(stream.readline, ""), self.layout.lines_above), maxlen=0)
+            block = _read_rows(stream, size)
+            while len(following := _read_rows(stream, size)) >= size:
+                yield _unpadded(block, delimiter)
+                block = following
+        last, self.footnotes = without_footer(block + following, delimiter, width)
+        yield _unpadded(last, delimiter)
+
+    def _parse(self, block: str, conversion: pyarrow.csv.ConvertOptions) -> pa.Table:
+        encoded, width = block.encode(), len(self.layout.names)
+        rows = pyarrow.csv.read_csv(
+            pa.py_buffer(encoded),
+            pyarrow.csv.ReadOptions(
+                column_names=list(map(str, range(width))),
+                block_size=len(encoded) + 1,
+                use_threads=False,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.layout.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=width > 1,
+            ),
+            conversion,
+        )
+        # pyarrow lets an unclosed quote swallow the rows below it, which a strict reader refuses.
+        if '"' in block and len(rows) < block.count("\n") + (block[-1] != "\n"):
+            deque(csv.reader(io.StringIO(block), delimiter=self.layout.delimiter, strict=True), 0)
+        return rows
+
+
+def _read_rows(stream: TextIO, size: int) -> str:
+    """At least `size` characters if there are so many, up to a line's end outside quotes."""
+    parts = [stream.read(size) + stream.readline()]
+    quotes = parts[0].count('"') if '"' in parts[0] else 0
+    # A stray mark, as in 5'11", is never closed, so the search has to end.
+    while quotes % 2 and len(parts) < MOST_CELL_LINES and (line := stream.readline()):
+        parts.append(line)
+        quotes += line.count('"')
+    return "".join(parts)
 
 
 def _unpadded(text: str, delimiter: str) -> str:
-    """The text without the spaces that DuckDB would take for cells or that would hide a quote."""
+    """The text without the spaces that pyarrow would take for cells or that would hide a quote."""
     if " " not in text:
         return text
     text = re.sub(r"\n +", "\n", text.lstrip(" "))
     if delimiter == " ":
-        return re.sub(r" +(?= |\n|\Z)", "", text)
+        return re.sub(r" +(?= |\n|\Z)", "", text) if "  " in text or " \n" in f"{text}\n" else text
     return re.sub(f'({re.escape(delimiter)}) +"', r'\1"', text) if ' "' in text else text
 
 
-def _read_columns(
-    connection: "DuckDBPyConnection", path: Path, layout: Layout, na: Collection[str]
-) -> list[Column]:
-    """Convert plain numbers in one pass, then fetch as text the columns that hold anything else."""
-    keys = [f"c{position}" for position in range(len(layout.names))]
-
-    def fetch(expressions: Iterable[str], missing: Iterable[str]) -> list[Array]:
-        parameters = {
-            "path": str(path),
-            "delimiter": layout.delimiter,
-            "columns": dict.fromkeys(keys, "VARCHAR"),
-            "missing": [m for m in missing if layout.delimiter not in m and '"' not in m],
-        }
-        query = f"SELECT {', '.join(expressions)} FROM {_SCAN}"
-        return list(connection.execute(query, parameters).fetchnumpy().values())
-
-    as_number = _AS_NUMBER[layout.decimal or "."].format
-    numbers = fetch(map(as_number, keys), {*MISSING_LABELS, *MISSING_NUMBERS, *na})
-    doubtful = [
-        key
-        for key, cells in zip(keys, numbers, strict=True)
-        if np.ma.is_masked(cells) or (np.abs(cells) >= LARGEST_EXACT_INTEGER).any()
-    ]
-    written = [f"coalesce({key}, '')" for key in doubtful]
-    texts = dict(zip(doubtful, fetch(written, [""]) if doubtful else [], strict=True))
-
-    # A code such as -999 is missing however it is written: -999.0, or with padding.
-    codes = [
-        code for code in map(partial(to_number, decimal=layout.decimal), na) if code is not None
-    ]
-    columns = []
-    for position, (key, name) in enumerate(zip(keys, layout.names, strict=True)):
-        column = column_at(position, name, np.asarray(numbers[position]))
-        if key in texts:
-            column = _from_text(replace(column, cells=texts[key]), layout.decimal, na)
-        if codes and column.is_numeric:
-            cells = np.where(np.isin(column.cells, codes), np.nan, column.cells)
-            column = replace(column, cells=cells)
-        columns.append(column)
-    return columns
-
-
-def _from_text(column: Column, decimal: str | None, na: Collection[str]) -> Column:
-    """A column as written, as booleans, numbers or labels."""
-    missing = {*MISSING_LABELS, *na}
-    meaning = {
-        cell: None if cell.strip() in missing else cell.strip() for cell in set(column.cells)
-    }
-    labels = [label for label in meaning.values() if label]
-    if all(label.lower() in TRUTH for label in labels):
-        truth = {cell: TRUTH[label.lower()] if label else np.nan for cell, label in meaning.items()}
-        return replace(column, cells=np.fromiter(map(truth.get, column.cells), np.float64))
-    column = replace(column, cells=np.fromiter(map(meaning.get, column.cells), object))
-    # Identifiers that are too long for a float stay text, so that no two are rounded together.
-    if all(map(str.isdecimal, labels)) and max(map(float, labels)) >= LARGEST_EXACT_INTEGER:
-        return column
-    return column.parsed(decimal)
-
-
-def _explain(text: str, layout: Layout) -> InputError:
-    """Find, in the user's own line numbers, the row that DuckDB refused."""
-    width = len(layout.names)
-    for row in rows(text[: layout.span.stop], layout.delimiter, layout.span.start):
-        if row.cells and (len(row.cells) < width or any(row.cells[width:])):
-            return ragged(row, width)
-    return InputError('a quote (") is not closed, or is followed by more text in its cell')
-
-
 def _ends_in_total(cells: Array) -> bool:
-    terms = cells[:-1][np.isfinite(cells[:-1])]
-    return bool(np.count_nonzero(terms) > 2 and np.isclose(terms.sum(), cells[-1], atol=0))
+    terms, finite = cells[:-1], np.isfinite(cells[:-1])
+    is_sum = abs(terms.sum(where=finite) - cells[-1]) <= 1e-5 * abs(cells[-1])
+    return bool(is_sum and np.count_nonzero(terms[finite]) > 2)

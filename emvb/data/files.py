@@ -1,21 +1,22 @@
 """`read_table`: a CSV, TSV, Parquet or Excel file as a `Table`."""
 
 import csv
-import glob
 import gzip
 import io
 import os
+import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import pyarrow as pa
+
+from emvb.data.arrow import collect
 from emvb.data.columns import Table, listing, suggestion
-from emvb.data.delimited import parse_text
-from emvb.data.engine import workspace
-from emvb.data.values import from_columns
+from emvb.data.delimited import read_delimited
 from emvb.errors import InputError
 
 PARQUET = (".parquet", ".pq")
@@ -53,7 +54,7 @@ def read_table(
     suffix = file.suffix.lower()
     delimiter = DELIMITER_NAMES.get(delimiter or "", delimiter)
     missing = [na] if isinstance(na, str) else [str(spelling) for spelling in na or ()]
-    _check_options(delimiter, decimal, skip)
+    _check_options(delimiter, decimal, skip, encoding)
     try:
         if file.is_dir():
             raise InputError("it is a folder")
@@ -65,22 +66,35 @@ def read_table(
         if suffix in WORKBOOKS:
             _refuse("a workbook", delimiter=delimiter, encoding=encoding)
             text, notes = _sheet_as_text(file, sheet, decimal)
-            table = parse_text(text, "\t", decimal, header, skip, missing)
+            table = read_delimited(partial(io.StringIO, text), "\t", decimal, header, skip, missing)
             return replace(table, notes=(*notes, *table.notes))
         _refuse("a text file", sheet=sheet)
-        return parse_text(_read_text(file, encoding), delimiter, decimal, header, skip, missing)
+        return read_delimited(_opener(file, encoding), delimiter, decimal, header, skip, missing)
+    except UnicodeError:
+        raise InputError(
+            f"cannot read {path}: it is not {encoding or 'UTF-8'} text: give its --encoding, "
+            "such as cp1252 or utf-16"
+        ) from None
     except (InputError, OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {cause}") from error
 
 
-def _check_options(delimiter: str | None, decimal: str | None, skip: int | None) -> None:
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise InputError(f"--delimiter must be one character, tab or space, not {delimiter!r}")
+def _check_options(
+    delimiter: str | None, decimal: str | None, skip: int | None, encoding: str | None
+) -> None:
+    if delimiter is not None and not re.fullmatch(r"[\t !#-~]", delimiter):
+        raise InputError(
+            f"--delimiter must be one ASCII character, tab or space, not {delimiter!r}"
+        )
     if decimal not in (None, ".", ","):
         raise InputError(f"--decimal must be . or , and not {decimal!r}")
     if skip is not None and skip < 0:
         raise InputError(f"--skip must be 0 or more, not {skip}")
+    try:
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is not a known text encoding") from None
 
 
 def _refuse(kind: str, **options: Any) -> None:
@@ -89,39 +103,47 @@ def _refuse(kind: str, **options: Any) -> None:
             raise InputError(f"--{name} does not apply to {kind}")
 
 
-def _read_text(file: Path, encoding: str | None) -> str:
+def _opener(file: Path, encoding: str | None) -> Callable[[], TextIO]:
+    encoding = encoding or "utf-8-sig"
+    if not file.is_file():
+        # A pipe can be read only once.
+        return partial(io.StringIO, file.read_text(encoding))
     opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
-    try:
-        with opener(file, "rt", encoding=encoding or "utf-8") as stream:
-            return stream.read().removeprefix("\ufeff")
-    except LookupError:
-        raise InputError(f"--encoding {encoding} is not a known text encoding") from None
-    except UnicodeError:
-        raise InputError(
-            f"it is not {encoding or 'UTF-8'} text: give its --encoding, such as cp1252 or utf-16"
-        ) from None
+    return partial(opener, file.absolute(), "rt", encoding=encoding)
 
 
 def _read_parquet(file: Path) -> Table:
-    import duckdb
+    from pyarrow import parquet
 
-    # An absolute path cannot pass for a URL, nor an escaped one for a pattern.
-    literal = glob.escape(str(file.absolute()))
-    with workspace() as (connection, _):
-        try:
-            query = "SELECT * FROM read_parquet(?, hive_partitioning = false)"
-            return from_columns(connection.execute(query, [literal]).fetchnumpy().items())
-        except duckdb.Error as error:
-            raise InputError(
-                f"it is not readable Parquet ({str(error).splitlines()[0]})"
-            ) from error
+    def scan(positions: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
+        with parquet.ParquetFile(pa.OSFile(path), pre_buffer=False, buffer_size=2**20) as reader:
+            yield from reader.iter_batches(columns=[names[j] for j in positions or ()] or names)
+
+    path = str(file.absolute())
+    try:
+        fields = parquet.read_schema(pa.OSFile(path))
+        names = [field.name for field in fields if not _is_opaque(field.type)]
+        notes = [
+            f"left out column {field.name!r}, which holds {field.type}"
+            for field in fields
+            if _is_opaque(field.type)
+        ]
+        table = collect(scan, names, missing={""}) if names else Table(())
+    except pa.ArrowException as error:
+        raise InputError(f"it is not readable Parquet ({error})") from error
+    return replace(table, notes=tuple(notes))
+
+
+def _is_opaque(kind: pa.DataType) -> bool:
+    """Whether a type's values are neither numbers nor labels."""
+    return pa.types.is_nested(kind) or "binary" in str(getattr(kind, "storage_type", kind))
 
 
 def _sheet_as_text(
     file: Path, sheet: str | int | None, decimal: str | None
 ) -> tuple[str, list[str]]:
     """A sheet as tab-separated text, since sheets have titles and totals just as text files do."""
-    from python_calamine import CalamineError, CalamineWorkbook
+    from python_calamine import CalamineError, CalamineWorkbook, CellError
 
     try:
         with CalamineWorkbook.from_path(file) as workbook:
@@ -133,17 +155,31 @@ def _sheet_as_text(
                 name = next(tables, (filled or names)[0])
             else:
                 name, filled = _sheet_name(names, sheet), []
-            grid = load(name).to_python(skip_empty_area=False)
+            grid: list[list[Any]] = load(name).to_python(
+                skip_empty_area=False, preserve_errors=True
+            )
     except CalamineError as error:
         raise InputError(f"it is not a readable workbook ({error})") from error
+
+    notes = [f"read sheet {name!r} of {listing(filled)}; --sheet picks another"] * (len(filled) > 1)
+    errors = [
+        (i, j) for i, row in enumerate(grid) for j, c in enumerate(row) if isinstance(c, CellError)
+    ]
+    if errors:
+        i, j = errors[0]
+        notes.append(
+            f"read {len(errors)} error cell(s) as missing, the first being "
+            f"{grid[i][j].value} in row {i + 1}, column {j + 1} of the sheet"
+        )
+    for i, j in errors:
+        grid[i][j] = "#N/A"
 
     margin = next((j for j, cells in enumerate(zip(*grid, strict=True)) if set(cells) != {""}), 0)
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
         [_cell_as_text(cell, decimal) for cell in row[margin:]] for row in grid
     )
-    note = f"read sheet {name!r} of {listing(filled)}; --sheet picks another"
-    return text.getvalue(), [note] if len(filled) > 1 else []
+    return text.getvalue(), notes
 
 
 def _has_numbers(sheet: Any) -> bool:

@@ -3,37 +3,46 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from statistics import mode
+from typing import NamedTuple
 
 from emvb.data.cells import TRUTH, decimal_mark, is_date, is_missing, is_number_like, to_number
 from emvb.errors import InputError
 
 # Commas and spaces also occur inside cells, so they lose a tie.
 DELIMITERS = ("\t", ";", "|", ",", " ")
-HEAD_ROWS = 500
+HEAD_LINES = 500
+SHAPE_ROWS = 80
 MOST_TITLE_ROWS = 30
 
 _DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}(\.\d{3})+(?=,))(,\d+)?([eE][-+]?\d+)?")
 _THOUSANDS_DOT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _COMMENT = re.compile(r"#(?!N/A)\s*\S|sep=")
+# What NumPy puts before a header, as opposed to the names "#" and "# of cases".
+_MARKER = re.compile(r"^# +(?![ ,;|\t]|of )")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Row:
-    """A row's cells without their padding, its first line (from 1) and its place in the text."""
+class Row(NamedTuple):
+    """A row's cells without their padding, and its lines, counted from 1.
+
+    Attributes:
+        text: Its first line as written.
+        marked: Whether it starts with "# ", which is not part of the first cell.
+    """
 
     cells: list[str]
+    filled: list[str]
     line: int
-    start: int
-    end: int
+    last_line: int
+    text: str
+    marked: bool
 
     @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
+    def is_comment(self) -> bool:
+        return self.marked or _COMMENT.match(self.cells[0]) is not None
 
     @property
     def has_values(self) -> bool:
@@ -46,46 +55,54 @@ class Layout:
 
     Attributes:
         names: A name for each column, empty where it has none.
-        span: The part of the text that holds the data rows.
+        lines_above: The number of lines before the first data row.
     """
 
     delimiter: str
     decimal: str | None
     names: tuple[str, ...]
-    span: slice
+    lines_above: int
     notes: tuple[str, ...]
 
 
-def rows(text: str, delimiter: str, start: int = 0) -> Iterator[Row]:
-    """The rows from an offset on, split only as they are asked for."""
-    end = start
-
-    def lines() -> Iterator[str]:
-        nonlocal end
-        while end < len(text):
-            begin, end = end, text.find("\n", end) + 1 or len(text)
-            yield text[begin:end]
-
-    line = text.count("\n", 0, start) + 1
+def _rows(lines: Sequence[str], delimiter: str, skip: int = 0) -> Iterator[Row]:
+    """The rows of some lines that follow `skip` others, split only as they are asked for."""
+    unmarked = (_MARKER.sub("", line, 1) if line[:2] == "# " else line for line in lines)
+    reader = csv.reader(unmarked, delimiter=delimiter, skipinitialspace=True)
+    start = 0
     try:
-        for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
-            yield Row([cell.strip() for cell in cells], line, start, end)
-            line, start = line + text.count("\n", start, end), end
+        for padded in reader:
+            cells, text = list(map(str.strip, padded)), lines[start]
+            filled, marked = list(filter(None, cells)), _MARKER.match(text) is not None
+            yield Row(cells, filled, skip + start + 1, skip + reader.line_num, text, marked)
+            start = reader.line_num
     except csv.Error:
+        line = skip + start + 1
         raise InputError(f"line {line} is too long, or opens a quote that is not closed") from None
 
 
-def find_delimiter(text: str, decimal: str | None) -> str:
+def _head(lines: Sequence[str], delimiter: str, skip: int = 0) -> list[Row]:
+    """Enough rows to show the table's shape, however many comments come first."""
+    above = next((i for i, line in enumerate(lines) if line[0] not in "#\n"), 0)
+    return list(islice(_rows(lines, delimiter, skip), above + SHAPE_ROWS))
+
+
+def _commonest(counts: Iterable[int]) -> int:
+    return Counter(counts).most_common(1)[0][0]
+
+
+def _find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
     """The delimiter that splits the top rows most evenly; a tab if there is only one column."""
+    text = "".join(lines)
     if declared := re.match(r"sep=(.)\n", text):
         return declared[1]
     evenness: dict[str, float] = {}
-    for delimiter in DELIMITERS:
-        head = [row for row in islice(rows(text, delimiter), HEAD_ROWS) if row.filled]
+    for delimiter in filter(text.__contains__, DELIMITERS):
+        head = [row for row in _head(lines, delimiter) if row.filled and not row.marked]
         widths = Counter(len(row.cells) for row in head if len(row.cells) > 1)
         if 2 * widths.total() < len(head) or not widths:
             continue
-        if delimiter == "," and not evenness and _is_one_column(text, head, decimal):
+        if delimiter == "," and not evenness and _is_one_column(head, decimal):
             break
         if delimiter != " " or (not evenness and _has_several_numbers(head[-1])):
             evenness[delimiter] = max(widths.values()) / len(head)
@@ -93,13 +110,22 @@ def find_delimiter(text: str, decimal: str | None) -> str:
 
 
 def find_layout(
-    text: str, delimiter: str, decimal: str | None, header: bool | None, skip: int | None
+    stream: Iterable[str],
+    delimiter: str | None,
+    decimal: str | None,
+    header: bool | None,
+    skip: int | None,
 ) -> Layout:
-    """Find the table in a text, going by its first rows and its last."""
-    offset = 0
-    for _ in range(min(skip or 0, len(text))):
-        offset = text.find("\n", offset) + 1 or len(text)
-    head = list(islice(rows(text, delimiter, offset), HEAD_ROWS))
+    """Find the table in a text, going by its first lines. The options are `read_table`'s."""
+    skipped = skip or 0
+    lines = [line.removeprefix("\ufeff") for line in islice(stream, skipped, skipped + HEAD_LINES)]
+    lines = list(filter(None, lines))
+    if any("\0" in line for line in lines):
+        raise InputError("this is not plain text; if it is UTF-16, give --encoding utf-16")
+    delimiter = delimiter or _find_delimiter(lines, decimal)
+    if delimiter == " ":
+        lines = [line.strip(" \n") + "\n" for line in lines]
+    head = _head(lines, delimiter, skipped)
     if not any(row.filled for row in head):
         raise InputError("there are no rows" + (f" after the first {skip} lines" if skip else ""))
 
@@ -112,7 +138,7 @@ def find_layout(
         )
     first, below = head[top], [row for row in head[top + 1 :] if row.filled]
     if header is None and not (header := _is_header(first, below)):
-        if titles and head[top - 1].filled and not _COMMENT.match(head[top - 1].cells[0]):
+        if titles and head[top - 1].filled and not head[top - 1].is_comment:
             raise InputError(
                 f"line {head[top - 1].line} has fewer cells than the rows below it: if it is a "
                 f"title, give --skip {first.line - 1}; if it is the header, check the --delimiter, "
@@ -128,15 +154,14 @@ def find_layout(
     if not body:
         raise InputError("there are no rows below the header")
 
-    width = mode(len(row.cells) for row in body)
+    width = _commonest(len(row.cells) for row in body)
     names = _names(first, body, width, delimiter) if header else ("",) * width
-    start = first.end if header else first.start
-    end, footnotes = _table_end(text, delimiter, start, width)
+    above = first.last_line if header else first.line - 1
     if decimal is None:
-        decimal = _find_decimal(body, delimiter)
+        decimal = _find_decimal(lines[above - skipped :], delimiter, above)
         if decimal == "," and width == 1:
             notes.append("read one column with decimal commas; for two, give --delimiter ,")
-    return Layout(delimiter, decimal, names, slice(start, end), (*notes, *footnotes))
+    return Layout(delimiter, decimal, names, above, tuple(notes))
 
 
 def _is_value(cell: str) -> bool:
@@ -151,9 +176,9 @@ def _has_several_numbers(row: Row) -> bool:
     )
 
 
-def _is_one_column(text: str, head: Sequence[Row], decimal: str | None) -> bool:
+def _is_one_column(head: Sequence[Row], decimal: str | None) -> bool:
     """Whether the commas in the rows are decimal commas."""
-    lines = [text[row.start : row.end].strip() for row in head]
+    lines = [row.text.strip() for row in head]
     numeric = [bool(_DECIMAL_COMMA.fullmatch(line)) for line in lines]
     if True not in numeric or decimal == ".":
         return False
@@ -177,8 +202,8 @@ def _first_filled(head: Sequence[Row]) -> int:
 def _below_titles(head: Sequence[Row]) -> int:
     """The index of the table's first row, header or not."""
     top = _first_filled(head)
-    filled = [row for row in head if row.filled]
-    usual = mode(len(row.filled) for row in filled[len(filled) // 2 :])
+    filled = [row for row in head if row.filled and not row.is_comment] or [head[top]]
+    usual = _commonest(len(row.filled) for row in filled[len(filled) // 2 :])
 
     for i in range(top + 1, min(len(head) - 2, MOST_TITLE_ROWS)):
         above, blank, names = head[i - 1 : i + 2]
@@ -199,7 +224,9 @@ def _is_title(row: Row, following: Row, usual: int) -> bool:
     """Whether a row is a comment, or text in the first cells of a much wider table."""
     first = row.cells[0]
     # NumPy writes the header itself as a comment, directly above the values.
-    if _COMMENT.match(first):
+    if row.marked:
+        return len(row.filled) != usual or row.has_values or not following.has_values
+    if row.is_comment:
         return len(row.filled) != usual or (usual == 1 and not following.has_values)
     if not first or _is_value(first) or is_missing(first):
         return False
@@ -210,7 +237,7 @@ def _above_values(first: Row, below: Sequence[Row]) -> list[str]:
     """The cells of `first` that stand above a column of numbers or dates."""
     cells = []
     for position, cell in enumerate(first.cells):
-        column = [row.cells[position] for row in below[:50] if position < len(row.cells)]
+        column = [row.cells[position] for row in below[:20] if position < len(row.cells)]
         present = [value for value in column if not is_missing(value)]
         if not is_missing(cell) and 2 * sum(map(_is_value, present)) > len(present):
             cells.append(cell)
@@ -243,46 +270,46 @@ def _names(header: Row, body: Sequence[Row], width: int, delimiter: str) -> tupl
     if len(names) == width - 1 and distinct and delimiter != ",":
         return ("", *names)
     odd = next(row for row in body if len(row.cells) != len(names))
-    raise ragged(odd, len(names))
+    raise ragged(odd.line, len(odd.cells), len(names))
 
 
-def ragged(row: Row, width: int) -> InputError:
+def ragged(line: int, cells: int, width: int) -> InputError:
     """The error for a row of the wrong length."""
     return InputError(
-        f"line {row.line} has {len(row.cells)} cell(s), but the table has {width} column(s): "
+        f"line {line} has {cells} cell(s), but the table has {width} column(s): "
         "correct or remove the line, or give the right --delimiter or --skip"
     )
 
 
-def _table_end(text: str, delimiter: str, start: int, width: int) -> tuple[int, list[str]]:
-    """The offset after the last data row, and notes on what follows it."""
+def without_footer(text: str, delimiter: str, width: int) -> tuple[str, list[str]]:
+    """The last rows of a table without the totals and blank lines below them, and notes."""
     end, notes = len(text), []
-    while end > start:
-        begin = max(start, text.rfind("\n", start, end - 1) + 1)
+    while end:
+        begin = text.rfind("\n", 0, end - 1) + 1
         line = text[begin:end]
-        cells = next(rows(line, delimiter)).filled
+        cells = next(_rows([line], delimiter)).filled
         words = [cell for cell in cells if not _is_value(cell) and not is_missing(cell)]
-        if len(words) == 1 and _is_summary(words[0], text, start, begin) and len(cells) > 1:
+        if len(words) == 1 and _is_summary(words[0], text, begin) and len(cells) > 1:
             notes.append(f"left out the summary row at the end, {line.strip()[:60]!r}")
         elif line.strip(f"{delimiter} \n"):
             break
         elif width == 1 or delimiter in line:
             notes.append("left out the empty rows at the end")
         end = begin
-    return end, list(dict.fromkeys(notes))
+    return text[:end], list(dict.fromkeys(notes))
 
 
-def _is_summary(word: str, text: str, start: int, end: int) -> bool:
+def _is_summary(word: str, text: str, end: int) -> bool:
     # A word such as "average" that other rows hold too is one of the column's labels.
-    return _SUMMARY.fullmatch(word) is not None and text.find(word, start, end) < 0
+    return _SUMMARY.fullmatch(word) is not None and text.find(word, 0, end) < 0
 
 
-def _find_decimal(body: Sequence[Row], delimiter: str) -> str | None:
-    cells = [cell for row in body for cell in row.cells if "." in cell or "," in cell]
-    decimal = decimal_mark(cells[:: 1 + len(cells) // 2000])
+def _find_decimal(lines: Sequence[str], delimiter: str, above: int) -> str | None:
+    cells = (cell for row in _rows(lines, delimiter, above) for cell in row.filled)
+    decimal = decimal_mark(cell for cell in cells if "." in cell or "," in cell)
     # Semicolons come from the countries that write a thousand as 1.000.
     if decimal is None and delimiter == ";":
-        for row in body:
+        for row in _rows(lines, delimiter, above):
             for cell in filter(_THOUSANDS_DOT.fullmatch, row.cells):
                 raise InputError(
                     f"line {row.line} holds {cell!r}, in which the dot may mark decimals or "

@@ -42,26 +42,29 @@ def to_weights(column: Column, decimal: str | None) -> Array:
 
 def to_labels(column: Column) -> tuple[Array, tuple[str, ...]]:
     """Each row's component (-1 if unknown), and the components' names unless they are numbered."""
-    codes, distinct = column.coded
-    if column.is_numeric and all(float(value).is_integer() for value in distinct):
+    if column.is_whole:
         if (invalid := (column.cells < UNKNOWN) | (column.cells >= 2**31)).any():
             problem = "components are numbered from 0, with -1 for unknown"
             raise column.error(int(invalid.argmax()), problem)
-        return np.array([*distinct, UNKNOWN], dtype=np.int64)[codes], ()
+        return np.where(column.missing(), UNKNOWN, column.cells.astype(float)).astype(np.int64), ()
+    codes, distinct = column.as_written().coded
     names = [str(value) for value in distinct]
     known = np.array([name not in ("-1", "-1.0") for name in names] + [False])
     components = np.where(known, known.cumsum() - 1, UNKNOWN)
     return components[codes], tuple(name for name, kept in zip(names, known, strict=False) if kept)
 
 
-def grouped(data: Data, column: Column) -> Data:
-    """The rows gathered into the column's sequences, both in order of first appearance."""
-    codes, _ = column.coded
+def sequence_starts(column: Column) -> Array:
+    """For each row, the row at which its sequence first appears."""
+    codes, _ = column.as_written().coded
     if (missing := codes < 0).any():
         raise column.error(int(missing.argmax()), "every row must name its sequence")
-    _, first_rows, counts = np.unique(codes, return_index=True, return_counts=True)
-    lengths = counts[np.argsort(first_rows)]
-    starts = first_rows[codes]
+    return np.unique(codes, return_index=True)[1][codes]
+
+
+def grouped(data: Data, starts: Array) -> Data:
+    """The rows gathered into their sequences, both in order of first appearance."""
+    _, lengths = np.unique(starts, return_counts=True)
     if (starts[1:] >= starts[:-1]).all():
         return replace(data, lengths=lengths)
     return data.take(np.argsort(starts, kind="stable"), lengths)

@@ -9,7 +9,6 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data.columns import Column, Table, column_at, listing
-from emvb.data.files import read_table
 from emvb.data.table import Data
 from emvb.data.values import from_columns, is_instance, to_cells
 from emvb.errors import InputError
@@ -22,17 +21,21 @@ def to_table(source: Any, sequences: bool = False) -> Table:
     if isinstance(source, Data):
         return _from_data(source)
     if isinstance(source, str | os.PathLike):
+        from emvb.data.files import read_table
+
         return read_table(source)
     if isinstance(source, Mapping):
         return from_columns(source.items())
     if is_instance(source, "pandas", "DataFrame"):
-        return from_columns(source.items())
+        # The names 0, 1, ... are the ones that pandas makes up.
+        numbered = list(source.columns) == list(range(source.shape[1]))
+        return from_columns((None if numbered else name, cells) for name, cells in source.items())
     if is_instance(source, "polars", "LazyFrame"):
         return to_table(source.collect())
     if is_instance(source, "polars", "DataFrame"):
         return from_columns(source.to_dict().items())
     if is_instance(source, "pandas", "Series") or is_instance(source, "polars", "Series"):
-        return from_columns([(source.name, source)])
+        return from_columns([(source.name or None, source)])
     if is_instance(source, "scipy.sparse", "sparray") or is_instance(
         source, "scipy.sparse", "spmatrix"
     ):

@@ -2,19 +2,23 @@
 
 import csv
 import os
-import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import batched
 from typing import Any, TextIO
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
-from emvb.arrays import Array
+from emvb.data.arrow import from_numbers, from_strings
 from emvb.data.atomic import replacing
 from emvb.data.columns import Column
-from emvb.data.engine import workspace
+from emvb.data.delimited import THREADS
 from emvb.data.values import to_cells
 from emvb.errors import InputError
 
+BLOCK_CELLS = 2**16
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -39,35 +43,27 @@ def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str
 
 def _write(stream: TextIO, table: list[Column]) -> None:
     csv.writer(stream, lineterminator="\n").writerow(_inert(column.name) for column in table)
-    arrays, expressions, parameters = {}, [], {}
-    for position, column in enumerate(table):
-        key = f"c{position}"
-        if column.is_numeric:
-            arrays[key] = _native(column.cells)
-            expressions.append(key)
-        else:
-            codes, labels = column.coded
-            # DuckDB counts from 1, and gives NULL for index 0, where the missing cells land.
-            arrays[key] = codes + 1
-            parameters[key] = [_inert(str(label)) for label in labels]
-            expressions.append(f"CAST(${key} AS VARCHAR[])[{key}]")
+    step = max(256, BLOCK_CELLS // len(table))
+    blocks = (slice(start, start + step) for start in range(0, len(table[0].cells), step))
+    with ThreadPoolExecutor(THREADS) as pool:
+        for several in batched(blocks, 2 * THREADS):
+            stream.writelines(pool.map(partial(_formatted, table), several))
+
+
+def _formatted(table: list[Column], rows: slice) -> str:
+    arrays = [_to_arrow(column.take(rows)) for column in table]
     # Most readers skip a blank line, which a lone missing cell would be.
-    if len(table) == 1:
-        expressions = [f"coalesce(CAST({expressions[0]} AS VARCHAR), 'NA')"]
-
-    with workspace() as (connection, scratch):
-        connection.register("arrays", arrays)
-        connection.execute(
-            f"COPY (SELECT {', '.join(expressions)} FROM arrays) TO $path (HEADER false)",
-            {"path": str(scratch), **parameters},
-        )
-        with scratch.open(encoding="utf-8", newline="") as body:
-            shutil.copyfileobj(body, stream)
+    options = pyarrow.csv.WriteOptions(include_header=False, null_string="NA" * (len(table) == 1))
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(pa.RecordBatch.from_arrays(arrays, [""] * len(arrays)), sink, options)
+    return str(sink.getvalue(), "utf-8")
 
 
-def _native(cells: Array) -> Array:
-    dtype = np.float64 if cells.dtype.kind == "f" else cells.dtype.newbyteorder("=")
-    return np.ascontiguousarray(cells, dtype=dtype)
+def _to_arrow(column: Column) -> pa.Array:
+    if column.is_numeric:
+        return from_numbers(column.cells, column.missing())
+    codes, labels = column.coded
+    return from_strings(_inert(str(label)) for label in labels).take(from_numbers(codes, codes < 0))
 
 
 def _inert(text: str) -> str:

@@ -29,6 +29,9 @@ NOISE = np.random.default_rng(0).normal(size=20)
         ({"a": [1.5, None, 5], "b": np.array([2, 4, 0])}, ("a", "b")),
         (pd.DataFrame(GAPPY, columns=["a", "b"]), ("a", "b")),
         (pd.DataFrame(GAPPY, columns=["a", "b"]).convert_dtypes(), ("a", "b")),
+        (pd.DataFrame(GAPPY), ("x0", "x1")),
+        (pd.DataFrame(GAPPY).astype("category"), ("x0", "x1")),
+        (pd.DataFrame(GAPPY).convert_dtypes(dtype_backend="pyarrow"), ("x0", "x1")),
         (pl.DataFrame({"a": [1.5, None, 5], "b": [2, 4, 0]}), ("a", "b")),
     ],
 )
@@ -122,6 +125,9 @@ def test_bad_input_is_named(source, options, message):
         ("subject_id", list("ab" * 10)),
         ("Unnamed: 0", np.arange(20) * 7),
         ("t", np.arange(1, 21)),
+        ("visit", np.arange(20) % 4),
+        ("Time (s)", np.arange(20) / 10),
+        ("index", np.arange(20) ** 2),
         ("season", np.arange(2020, 2000, -1)),
         ("when", pd.date_range("2024-01-01", periods=20, tz="UTC")),
         ("day", ["2024-01-01"] * 20),
@@ -143,15 +149,46 @@ def test_identifiers_are_left_out_with_a_note_unless_asked_for(name, cells):
         {"index": NOISE, "lipid": np.arange(20) % 3},
         {"age": range(30, 50), "y": NOISE},
         {"id": range(20)},
+        {"index": np.arange(20) % 7, "flowering_date": np.arange(20) ** 2},
+        {"time": np.sort(NOISE), "trial": np.arange(20) % 2},
     ],
 )
 def test_measurements_that_resemble_identifiers_are_kept(source):
     assert as_data(source).columns == tuple(source)
 
 
+def test_a_counter_without_a_telling_name_is_kept_with_a_note():
+    data = as_data({"dose": range(20), "y": NOISE})
+    assert data.columns == ("dose", "y")
+    assert "kept column 'dose'" in data.notes[0]
+
+
+def test_a_small_table_loses_its_id():
+    assert as_data({"id": [1, 2, 3], "y": [0.5, 2, 1]}).columns == ("y",)
+
+
+@pytest.mark.parametrize("times", [[1, 2, 3, 4], [0.5, 2, 2.25, 7]])
+def test_a_clock_that_restarts_in_each_sequence_is_left_out(times):
+    frame = pd.DataFrame({"s": np.tile(range(5), 4), "t": np.repeat(times, 5), "y": NOISE})
+    parts = [part[["t", "y"]] for _, part in frame.groupby("s")]
+    for data in as_data(frame, sequence="s", sequences=True), as_data(parts, sequences=True):
+        assert data.columns == ("y",)
+        assert "left out column 't'" in data.notes[0]
+
+
+@pytest.mark.parametrize("source", [np.array, pd.DataFrame])
+def test_integers_pick_columns_by_position(source):
+    data = as_data(source([[1, 2, 3], [4, 5, 6]]), columns=[2, 0], weights=1)
+    assert (data.values.tolist(), data.weights.tolist()) == ([[3, 1], [6, 4]], [2, 5])
+
+
+def test_an_integer_is_a_name_before_it_is_a_position():
+    assert as_data(pd.DataFrame({1: [7], 2: [8]}), columns=[1]).values.tolist() == [[7]]
+
+
 def test_a_frequency_table_keeps_its_counter():
-    data = as_data({"k": range(20), "days": [2] * 20}, weights="days")
-    assert (data.columns, data.n, data.weights.dtype) == (("k",), 40, np.float64)
+    data = as_data({"day": range(20), "n": [2] * 20}, weights="n")
+    assert (data.columns, data.n, data.weights.dtype) == (("day",), 40, np.float64)
 
 
 @pytest.mark.parametrize("frame", [dict, pd.DataFrame, pl.DataFrame])
@@ -258,12 +295,14 @@ def test_new_data_that_do_not_match(source, message):
 
 def test_libraries_load_only_when_needed():
     script = """
-import sys
+import io, sys
 from emvb.data import as_data
 from emvb.datasets import path
 as_data([[1, 2]])
-assert not {"pandas", "polars", "duckdb", "scipy"} & sys.modules.keys()
-as_data(path("faithful"))
+assert not {"pandas", "polars", "pyarrow", "scipy"} & sys.modules.keys()
+from emvb.data import write_csv
+data = as_data(path("faithful"), sequence="waiting")
+write_csv(io.StringIO(), {"a": data.values[:2, 0], "b": ["u", None]})
 assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,4 +1,7 @@
+import datetime
 import gzip
+import os
+import tracemalloc
 
 import numpy as np
 import openpyxl
@@ -6,7 +9,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 
-from emvb.data import as_data, read_table
+from emvb.data import as_data, delimited, read_table
 from emvb.errors import InputError
 
 nan = np.nan
@@ -37,11 +40,16 @@ def read(tmp_path):
         (",a,b\n0,1.5,2\n1,,4\n2,1250.25,-6\n", "unnamed index"),
         ("a\tb\nr1\t1.5\t2\nr2\tNA\t4\nr3\t1250.25\t-6\n", "unnamed index"),
         ("a,b,c\n1.5,2,x;y\n,4,x;z\n1250.25,-6,y;z\n", "holds text"),
+        ("# a b\n1.5 2\nnan 4\n1250.25 -6\n", ""),
+        ("# a,b\n1.5,2\nnan,4\n1250.25,-6\n", ""),
+        ("# my data\na b\n1.5 2\nnan 4\n1250.25 -6\n", "skipped 1 line"),
+        ("# from a b\n" * 90 + "# a b\n1.5 2\nnan 4\n1250.25 -6\n", "skipped 90 line"),
         ("Results\na,b\n1.5,2\n,4\n1250.25,-6\n", "'Results'"),
         ("Results,\nSite,North\n,\na,b\n1.5,2\n,4\n1250.25,-6\n", "skipped 3 line"),
         ("a,b\n1.5,2\n,\n,4\n1250.25,-6\n,\n", "1 empty row"),
         ("c,a,b\nu,1.5,2\nv,,4\nw,1250.25,-6\nTotal,1251.75,0\n", "summary row"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_files_as_people_save_them(read, content, note):
     data = as_data(read(content))
@@ -101,8 +109,10 @@ def test_the_flag_that_a_message_names_mends_the_file(read, content, message, op
     [
         ("Title\na,b\n1,2\n3,4\n5\n6,7\n", {}, "line 5 has 1 cell"),
         ("a,b\n" + "1,2\n" * 600 + "1,2,3\n", {}, "line 602 has 3 cell"),
+        ("a,b\n1,2\n3,4,\n5,6\n", {}, "line 3 has 3 cell"),
         ("a,b\n1,5,2,5\n3,5,4,5\n", {}, "commas in them"),
-        ('a,b\n1,2\n3,4\n5,"x\n6,7\n', {}, "quote"),
+        ('a,b\n1,2\n3,4\n5,"x\n6,7\n', {}, "line 4 has a quote"),
+        ('a,b\n1,2\n3,"x\n4,5\n6,"y\n7,8\n', {}, "line 3 has a quote"),
         ("a,a\n1,2\n", {}, "more than one column named 'a'"),
         ("", {}, "no rows"),
         ("a,b\n", {}, "no rows below the header"),
@@ -138,10 +148,54 @@ def test_labels_booleans_and_missing_codes(read):
     assert data.levels == {"a": ("None", "x,\ny")}
 
 
-@pytest.mark.parametrize("names", [("9007199254740992", "9007199254740993"), ("1_11", "11_1")])
+@pytest.mark.parametrize(
+    "names", [("9007199254740992", "9007199254740993"), ("1_11", "11_1"), ("1.1", "1.10")]
+)
 def test_identifiers_are_not_merged_as_numbers(read, names):
-    table = read("s,y\n{},1\n{},2\n".format(*names))
-    assert as_data(table, sequence="s").lengths.tolist() == [1, 1]
+    table = read("s,y\n{0},1\n,\n{1},2\n{0},3\n".format(*names))
+    assert as_data(table, sequence="s").lengths.tolist() == [2, 1]
+
+
+def test_labels_are_named_as_written(read):
+    data = as_data(read("z,y\n1.10,1\nNA,2\n1.1,3\n"), labels="z")
+    assert (data.labels.tolist(), data.label_names) == ([1, -1, 0], ("1.1", "1.10"))
+
+
+def test_a_file_that_changes_under_its_table_is_noticed(read):
+    table = read("s,y\n1,1\n2,2\n")
+    read("s,y\n1,1\n")
+    with pytest.raises(InputError, match="has changed"):
+        as_data(table, sequence="s")
+
+
+def test_blocks_join_up(read, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1)
+    rows = "".join(f'{i / 4},"x\ny",0{i % 3}\n' for i in range(5000))
+    data = as_data(read(f"a,b,c\n{rows}0,z,other\n\n\n"), text=True)
+    assert_array_equal(data.values[:-1, 0], np.arange(5000) / 4)
+    assert data.levels == {"b": ("x\ny", "z"), "c": ("00", "01", "02", "other")}
+
+
+def test_numbers_are_held_once(tmp_path):
+    path = tmp_path / "long.csv"
+    path.write_text("a,b\n" + "0.25,0.5\n0.5,0.75\n" * 1_500_000)
+    tracemalloc.start()
+    data = as_data(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.6 * data.values.nbytes
+
+
+def test_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, b"a,b\n1,u\n2,v\n")
+    os.close(writing)
+    assert as_data(f"/dev/fd/{reading}", text=True).values.tolist() == [[1, 0], [2, 1]]
+    os.close(reading)
+
+
+def test_a_name_may_start_with_a_hash(read):
+    assert read("# of cases,b\n1,2\n3,5\n").names == ("# of cases", "b")
 
 
 def test_an_empty_row_is_a_gap_in_a_time_series(read):
@@ -169,6 +223,34 @@ def test_parquet_paths_are_taken_literally(tmp_path):
     frame.head(1).write_parquet(folder / "t1.parquet")
     data = as_data(folder / "t[1].parquet", text=True)
     assert_array_equal(data.values, [[1.5, nan, 0], [nan, 3, nan]])
+
+
+def test_parquet_types(tmp_path):
+    frame = pl.DataFrame(
+        {
+            "s": [2**60, 2**60 + 1],
+            "flag": [True, None],
+            "small": pl.Series([1.5, 2], dtype=pl.Float32),
+            "country": pl.Series(["NA", "ZA"], dtype=pl.Categorical),
+            "when": [datetime.datetime(2024, 1, 1), None],
+            "tags": [[1], [2, 3]],
+        }
+    )
+    frame.write_parquet(tmp_path / "t.parquet")
+    data = as_data(tmp_path / "t.parquet", sequence="s", text=True)
+    assert_array_equal(data.values, [[1, 1.5, 0], [nan, 2, 1]])
+    assert data.lengths.tolist() == [1, 1]
+    assert [note.split("'")[1] for note in data.notes] == ["tags", "when"]
+
+
+def test_error_cells_are_missing_with_a_note(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["a", "b"], [1.5, 2], ["#DIV/0!", 4], [1250.25, -6]]:
+        book.active.append(row)
+    book.save(tmp_path / "book.xlsx")
+    data = as_data(tmp_path / "book.xlsx")
+    assert_array_equal(data.values, CLEAN)
+    assert "#DIV/0! in row 3, column 1" in data.notes[0]
 
 
 def test_workbook(tmp_path):

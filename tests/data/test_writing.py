@@ -31,6 +31,12 @@ def test_text_stays_text():
     ]
 
 
+def test_a_long_table_keeps_its_order():
+    stream = io.StringIO()
+    write_csv(stream, {"n": np.arange(600_000)})
+    assert stream.getvalue().split() == ["n", *map(str, range(600_000))]
+
+
 def test_columns_must_be_equally_long():
     with pytest.raises(InputError, match="same length"):
         write_csv(io.StringIO(), {"a": [1], "b": [1, 2]})
