@@ -117,7 +117,8 @@ def _log_sum_exp(left: Array, right: Array) -> float:
         top = max(top, left[i] + right[i])
     mass = 0.0
     for i in range(len(left)):
-        if (gap := left[i] + right[i] - top) > -50:
+        gap = left[i] + right[i] - top
+        if gap > -50:
             mass += np.exp(gap)
     return top + np.log(mass)
 
