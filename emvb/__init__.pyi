@@ -1,4 +1,7 @@
 from . import datasets as datasets
+from . import demo as demo
+from .comparison import Comparison as Comparison
+from .comparison import compare as compare
 from .data import read_table as read_table
 from .errors import EmvbWarning as EmvbWarning
 from .errors import InputError as InputError

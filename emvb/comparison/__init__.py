@@ -1,0 +1,120 @@
+"""`emvb.compare`: one model and one data set under several methods."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from emvb.comparison import plan
+from emvb.comparison.estimates import side_by_side
+from emvb.comparison.result import Comparison
+from emvb.comparison.staircase import staircase
+from emvb.errors import EmvbWarning, describe, require_count
+from emvb.fitting import Options, solve
+from emvb.fitting.checks import missing_note
+from emvb.held_out import MOST_FOLDS, HeldOut, held_out
+from emvb.methods import METHODS
+from emvb.models import Model, Spec
+from emvb.problem import Problem
+from emvb.progress import steps
+from emvb.report.words import listed
+from emvb.results import Fit
+from emvb.results.display import all_notes
+from emvb.tractability import explain_problem
+
+__all__ = ["Comparison", "compare"]
+
+
+def compare(
+    model: Model | Spec,
+    data: Any,
+    methods: str | Sequence[str] | None = None,
+    *,
+    folds: int = 5,
+    seed: int | None = 0,
+    threads: int | None = None,
+    progress: bool = False,
+    columns: Any = None,
+    weights: Any = None,
+    sequence: Any = None,
+    labels: Any = None,
+    **options: Any,
+) -> Comparison:
+    """Fit a model by several methods under one prior, and say how they differ.
+
+    Args:
+        methods: Names, as a list or separated by commas. By default em, vb, advi and
+            fullrank-advi, less any that does not suit the model or would take minutes.
+        folds: How many parts are held out in turn; 0 skips held-out scoring.
+        progress: Whether to show progress bars on standard error.
+        options: As for `emvb.fit`, like the other arguments. They apply to every method.
+
+    A method that raises is reported as failed, with an `EmvbWarning`, and the rest go on. If all
+    of them raise, so does `compare`.
+    """
+    settings = Options(seed=seed, **options)
+    if folds != 0:
+        require_count("folds", folds, least=2, most=MOST_FOLDS)
+    roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
+    problem = Problem.of(model, data, threads, **roles)
+    explanation = explain_problem(problem)
+    chosen, left_out = plan.choose_methods(problem, methods)
+    fits, errors = _fit_all(problem, chosen, settings, progress)
+    usable = [name for name, fit in fits.items() if fit.usable]
+    scores, unscored = _score_all(problem, usable, settings, folds, progress)
+
+    notes = _merged_notes(fits)
+    for note in (*notes, *(f"{name} failed: {error}" for name, error in errors.items())):
+        if note != missing_note(problem):
+            warnings.warn(note, EmvbWarning, stacklevel=2)
+    return Comparison(
+        problem=problem,
+        fits=fits,
+        errors=errors,
+        left_out=left_out,
+        explain=explanation,
+        estimates=side_by_side(problem, fits),
+        held_out=scores,
+        staircase=staircase(problem, settings.rng()),
+        seed=settings.seed,
+        notes=(*notes, *unscored),
+    )
+
+
+def _fit_all(
+    problem: Problem, methods: list[str], options: Options, progress: bool
+) -> tuple[dict[str, Fit], dict[str, str]]:
+    fits, errors = {}, {}
+    for name in steps(methods, "Fitting", progress, str):
+        try:
+            fits[name] = solve(problem, name, options.suiting(METHODS[name]))
+        except Exception as error:  # Whatever stops one method must not lose the others.
+            errors[name] = error
+    if not fits:
+        raise errors[methods[0]]
+    return fits, {name: describe(error) for name, error in errors.items()}
+
+
+def _score_all(
+    problem: Problem, methods: list[str], options: Options, folds: int, progress: bool
+) -> tuple[HeldOut | None, list[str]]:
+    """Held-out scores, and why any method has none."""
+    if not folds:
+        return None, []
+    scored, rows, reasons = plan.choose_held_out(problem, methods, folds)
+    notes = [f"{name} has no held-out score: {why}" for name, why in reasons.items()]
+    if not scored:
+        return None, notes
+    scores = held_out(problem, scored, options, folds, most_rows=rows, progress=progress)
+    return scores, notes if scores else [*notes, "there are too few rows to hold any out"]
+
+
+def _merged_notes(fits: dict[str, Fit]) -> list[str]:
+    """Each note once, under the names of the methods that made it unless it is about the data."""
+    makers: dict[str, list[str]] = {}
+    for name, fit in fits.items():
+        for note in all_notes(fit):
+            makers.setdefault(note, []).append(name)
+    return [
+        note if len(names) == len(fits) else f"{listed(names)}: {note}"
+        for note, names in makers.items()
+    ]

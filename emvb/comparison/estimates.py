@@ -1,0 +1,92 @@
+"""The methods' estimates side by side, with matched components and 95% intervals."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import expit, logit, ndtri
+
+from emvb.arrays import Array, Parameters
+from emvb.inference.loop import CONVERGED, FAILED
+from emvb.inference.relabel import best_orders, witness
+from emvb.inference.sweep import Sweep, numerics
+from emvb.priors.block import batch_size, permuted
+from emvb.priors.supports import Covariances, Positive, Simplex, Support, UnitInterval
+from emvb.problem import Problem
+from emvb.report import Column, Estimates
+from emvb.results import Fit
+from emvb.results.display import Place, entries, places
+
+_TAILS = np.array([0.025, 0.975])
+#: Quantiles come from 4,000 draws, or fewer if those would hold this many numbers.
+_DRAWN_NUMBERS = 20_000_000
+
+
+@numerics()
+def side_by_side(problem: Problem, fits: Mapping[str, Fit]) -> Estimates:
+    joint = problem.joint()
+    free = [place for place in places(joint) if place.block in joint.free]
+    shown = {name: fit for name, fit in fits.items() if fit.status != FAILED}
+    usable = [name for name, fit in shown.items() if fit.usable]
+    reference = "em" if "em" in usable else next(iter(usable), None)
+    orders = _orders(problem, shown, reference)
+    columns = {name: _column(_reordered(fit, orders[name]), free) for name, fit in shown.items()}
+    # Only these two measure uncertainty without assuming a form for the posterior.
+    trusted = (name for name in ("nuts", "em") if name in shown and fits[name].status == CONVERGED)
+    yardstick = next((name for name in trusted if (columns[name].sd > 0).any()), None)
+    return Estimates([place.name for place in free], columns, orders, reference, yardstick)
+
+
+def _orders(problem: Problem, fits: Mapping[str, Fit], reference: str | None) -> dict[str, Array]:
+    """Each fit is sorted by its first column's means, which may tie. Claims on rows do not."""
+    if reference is None:
+        return dict.fromkeys(fits, np.arange(problem.model.k))
+    rows = witness(Sweep(problem.joint(), problem.condensed, problem.threads))
+    claims = {name: np.nan_to_num(rows.marginals(f.predictor.centre)) for name, f in fits.items()}
+    target = claims[reference][0] / rows.data.frequencies()
+    orders = {name: best_orders(own, target, rows.joint.classes)[0] for name, own in claims.items()}
+    return orders | {reference: np.arange(problem.model.k)}
+
+
+def _reordered(fit: Fit, order: Array) -> Fit:
+    if (order == np.arange(len(order))).all():
+        return fit
+    orders = np.tile(order, (batch_size(fit.beliefs), 1))
+    return replace(fit, beliefs=permuted(fit.joint.blocks, fit.beliefs, orders))
+
+
+def _column(fit: Fit, free: list[Place]) -> Column:
+    def gather(blocks: Parameters) -> Array:
+        return np.array([blocks[place.block][place.position] for place in free]).T
+
+    by_name = dict(zip(places(fit.joint), entries(fit), strict=True))
+    own = [by_name[place] for place in free]
+    value, sd = np.array([(entry.estimate, entry.sd) for entry in own]).reshape(-1, 2).T
+    known = fit.quick_information
+    ends = np.full((2, len(free)), np.nan)
+    if fit.posterior_sd and free:
+        ends = np.where(np.isnan(sd), np.nan, gather(_quantiles(fit)))
+    elif known:
+        for index, place in enumerate(free):
+            support = fit.joint.blocks[place.block].support
+            ends[:, index] = _wald(value[index], sd[index], support, place.position)
+    missing = gather(known.missing_by_parameter) if known else np.full(len(free), np.nan)
+    return Column(value, sd, ends[0], ends[1], missing, [entry.note for entry in own])
+
+
+def _quantiles(fit: Fit) -> Parameters:
+    """Each block with a last axis for the two ends."""
+    size = sum(value.size for value in fit.parameters.values())
+    draws = fit.draws(int(np.clip(_DRAWN_NUMBERS // size, 100, 4000)))
+    return {name: np.moveaxis(np.quantile(d, _TAILS, axis=0), 0, -1) for name, d in draws.items()}
+
+
+def _wald(value: float, se: float, support: Support, position: tuple[int, ...]) -> Array:
+    """By the delta method, on a scale where the parameter has no bounds."""
+    reach = ndtri(_TAILS) * se
+    if isinstance(support, Simplex | UnitInterval):
+        return expit(logit(value) + reach / (value * (1 - value)))
+    is_variance = isinstance(support, Covariances) and position[-1] == position[-2]
+    if is_variance or isinstance(support, Positive):
+        return value * np.exp(reach / value)
+    return value + reach

@@ -1,0 +1,81 @@
+"""Which methods to run, and on how many rows to cross-validate them.
+
+Costs are estimated from sizes and never timed, so one seed gives one result on any machine.
+"""
+
+from collections.abc import Sequence
+
+from emvb.errors import InputError
+from emvb.held_out import MOST_ROWS
+from emvb.inference.sweep import Sweep
+from emvb.methods import METHODS, choose, objection
+from emvb.problem import Problem
+
+DEFAULT_METHODS = ("em", "vb", "advi", "fullrank-advi")
+#: Estimated seconds allowed for one default method, and for one method's held-out folds.
+FIT_SECONDS = 60.0
+HELD_OUT_SECONDS = 30.0
+#: A subsample for cross-validation keeps at least this many rows, and ten for each parameter.
+_FEWEST_ROWS = 1000
+
+
+def seconds(problem: Problem, method: str) -> float:
+    """Roughly how long a fit takes on one core, from its number of passes over the data."""
+    size, data = problem.joint().size, problem.condensed
+    passes = {
+        "advi": 10_000 + 100 * size,
+        "fullrank-advi": 10_000 + 20 * size**2,
+        "nuts": 20_000,
+    }.get(method, 200)
+    # Forward-backward and the integration of missing cells each cost several plain passes.
+    burden = (4 if problem.model.sequential else 1) * (3 if data.missing else 1)
+    return 1e-9 * passes * burden * Sweep(problem.joint(), data).work
+
+
+def choose_methods(
+    problem: Problem, wanted: str | Sequence[str] | None
+) -> tuple[list[str], dict[str, str]]:
+    """The methods to run, and the reason for each default that is not among them."""
+    names = wanted.split(",") if isinstance(wanted, str) else wanted
+    names = DEFAULT_METHODS if names is None else [str(name).strip() for name in names]
+    methods = list(dict.fromkeys(choose(name, problem.model).name for name in names))
+    if not methods:
+        raise InputError(f"name at least one method, such as {', '.join(DEFAULT_METHODS)}")
+    if wanted is not None:
+        return methods, {}
+    reasons = {name: why for name in methods if (why := _against(problem, name))}
+    return [name for name in methods if name not in reasons], reasons
+
+
+def _against(problem: Problem, name: str) -> str | None:
+    if reason := objection(METHODS[name], problem):
+        return reason
+    if METHODS[name].role is None and seconds(problem, name) > FIT_SECONDS:
+        return (
+            f"it would take minutes for {problem.joint().size:,} parameters on "
+            f"{len(problem.data):,} rows; name it in `methods` to run it anyway"
+        )
+    return None
+
+
+def choose_held_out(
+    problem: Problem, methods: list[str], folds: int
+) -> tuple[list[str], int, dict[str, str]]:
+    """The methods to cross-validate, the most rows to use, and why any method is not among them."""
+    rows, reasons = min(len(problem.data), MOST_ROWS), {}
+    fewest = min(rows, max(_FEWEST_ROWS, 10 * problem.joint().size))
+    # Tallied rows cost the same however many there were.
+    tallied = len(problem.condensed) < len(problem.data)
+    for name in methods:
+        affordable = len(problem.condensed) * HELD_OUT_SECONDS / (folds * seconds(problem, name))
+        if problem.model.only_method:
+            reasons[name] = f"{problem.model.name} gives clusters, not a predictive density"
+        elif name == "stock-advi":
+            reasons[name] = "PyMC would have to compile and run it again for every fold"
+        elif METHODS[name].role is not None or (tallied and affordable >= len(problem.condensed)):
+            continue
+        elif affordable < fewest:
+            reasons[name] = "refitting it for every fold would take minutes"
+        else:
+            rows = min(rows, int(affordable))
+    return [name for name in methods if name not in reasons], rows, reasons

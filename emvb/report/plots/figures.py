@@ -1,0 +1,84 @@
+"""Plots of the methods' figures: intervals, held-out differences and progress."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from emvb.held_out import HeldOut
+from emvb.methods import METHODS
+from emvb.report.plots.style import FAINT, INK, LOOKS, SOFT
+from emvb.report.results import Results
+from emvb.report.words import greek, shortened
+from emvb.results import Fit
+from emvb.stepwise import HalfStep
+
+_MOST_POINTS = 300
+
+
+def intervals(axes: Axes, results: Results, parameters: Sequence[int]) -> None:
+    """95% intervals, centred on the yardstick's estimate and in units of its sd."""
+    estimates, methods, which = results.estimates, list(results.usable), list(parameters)
+    origin = estimates.yardstick or methods[0]
+    centre, scale = estimates.methods[origin].value[which], estimates.scale(methods)[which]
+    rows, reach = np.arange(len(which)), 2.5
+    for place, name in enumerate(methods):
+        column, y = estimates.methods[name], rows + 0.7 * ((place + 0.5) / len(methods) - 0.5)
+        value, low, high = (
+            (x[which] - centre) / scale for x in (column.value, column.low, column.high)
+        )
+        axes.hlines(y, low, high, color=LOOKS[name].colour)
+        axes.plot(value, y, **LOOKS[name].dot)
+        # A long tail may run off the plot, but no estimate does.
+        reach = np.fmax.reduce([reach, *np.abs(value), *np.minimum(np.abs([*low, *high]), 8)])
+    for row in rows[::2]:
+        axes.axhspan(row - 0.5, row + 0.5, color=FAINT, alpha=0.35, linewidth=0, zorder=0)
+    axes.axvline(0, color=SOFT, linewidth=0.6, zorder=1)
+    names = [shortened(estimates.names[index], 44).replace("[", "\n[", 1) for index in which]
+    axes.set_yticks(rows, names, fontsize=8.5)
+    axes.tick_params(axis="y", length=0, labelcolor=INK)
+    axes.set(xlim=(-1.05 * reach, 1.05 * reach), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlabel(f"sds from {origin}'s estimate")
+
+
+def differences(axes: Axes, held: HeldOut) -> None:
+    """Each method's held-out total minus the best's, with a paired 95% interval."""
+    gaps = {name: gap for name, gap in held.differences.items() if gap.n == held.n}
+    for row, (name, gap) in enumerate(gaps.items()):
+        axes.hlines(row, gap.value - gap.margin, gap.value + gap.margin, color=LOOKS[name].colour)
+        axes.plot(gap.value, row, **LOOKS[name].dot)
+    axes.axvline(0, color=LOOKS[held.best or ""].colour, linewidth=1)
+    axes.set_yticks(range(len(gaps)), list(gaps))
+    axes.set(ylim=(len(gaps) - 0.5, -0.5), xlabel=f"held-out nats, minus {held.best}'s")
+
+
+def history(axes: Axes, fit: Fit) -> None:
+    """The objective along the winning run."""
+    points = fit.history[np.isfinite(fit.history[:, 1])]
+    if len(points) > _MOST_POINTS:
+        points = points[np.linspace(0, len(points) - 1, _MOST_POINTS).astype(int)]
+    look, own_loop = LOOKS[fit.method], METHODS[fit.method].role is not None
+    axes.plot(*points.T, color=look.colour, marker=look.marker if len(points) < 40 else "")
+    exact = fit.objective.kind == "exact"
+    axes.set_title(
+        f"{fit.method}: {'' if exact else 'bound on '}{greek(fit.objective.target or '')}"
+    )
+    axes.set_xlabel("iteration" if own_loop else "gradient")
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.locator_params(axis="y", nbins=4)
+
+
+def staircase(axes: Axes, steps: Sequence[HalfStep]) -> None:
+    """F climbing under ln p(x; θ), with the KL divergence between them."""
+    # An E-step changes q at once and leaves θ be, so it is drawn upright.
+    x = [step.iteration - (step.step == "E") for step in steps]
+    bound, likelihood = [step.F for step in steps], [step.log_likelihood for step in steps]
+    axes.plot(x, likelihood, color=LOOKS["em"].colour, label="ln p(x; θ)", zorder=3)
+    axes.plot(x, bound, color=INK, linewidth=1.1, marker=".", label="F(q, θ)")
+    gap = {"color": LOOKS["em"].colour, "alpha": 0.2, "linewidth": 0}
+    axes.fill_between(x, bound, likelihood, label="KL(q ‖ p(z | x; θ))", **gap)  # type: ignore[arg-type]
+    axes.set(xlabel="iteration", ylabel="nats")
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.locator_params(axis="x", integer=True)
+    axes.legend(loc="best")

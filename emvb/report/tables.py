@@ -1,0 +1,204 @@
+"""The report's tables, which also serve the terminal and notebooks."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from emvb.methods import METHODS
+from emvb.report.results import Column, Results
+from emvb.report.words import greek, nats
+from emvb.results import Fit
+from emvb.tables import Grid, number
+
+MOST_PARAMETERS = 60
+_MOST_NUMBERS = 16
+
+
+def overview(results: Results) -> Grid:
+    """One line for each method."""
+    scores = results.held_out.scores if results.held_out else {}
+    behind = _behind_best(results)
+    rows = [
+        (
+            name,
+            fit.status,
+            _relation(fit),
+            nats(fit.objective.value, fit.elbo_se) if fit.usable else "–",
+            nats(scores[name].total.value) if name in scores else "–",
+            behind.get(name, "–"),
+            f"{fit.timings.fit:.2f}",
+        )
+        for name, fit in results.fits.items()
+    ]
+    rows += [(name, "failed", *"–" * 5) for name in results.errors]
+    header = ("method", "status", "objective", "nats", "held-out", "against best", "seconds")
+    return Grid(header, rows, left=3)
+
+
+def _relation(fit: Fit) -> str:
+    target, exact = fit.objective.target, fit.objective.kind == "exact"
+    return "–" if target is None else greek(target if exact else f"bound on {target}")
+
+
+def _behind_best(results: Results) -> dict[str, str]:
+    if not (held := results.held_out) or not held.best:
+        return {}
+    whole = {name: gap for name, gap in held.differences.items() if gap.n == held.n}
+    return {held.best: "best"} | {name: nats(gap.value, gap.se) for name, gap in whole.items()}
+
+
+def tractability(results: Results) -> Grid:
+    verdicts = {
+        "p(z | x; θ), which EM needs": results.explain.latent,
+        "p(z, θ | x), which Bayes needs": results.explain.posterior,
+    }
+    rows = [
+        (name, "yes" if each.tractable else "no", f"{each.route}\n{each.reason}", each.cost)
+        for name, each in verdicts.items()
+    ]
+    return Grid(("distribution", "tractable", "route", "cost"), rows, left=4)
+
+
+def estimates(results: Results, most: int = MOST_PARAMETERS, intervals: bool = True) -> Grid:
+    """A row for each parameter and a column for each method."""
+    names, columns = results.estimates.names, results.estimates.methods
+    header = ["parameter", *(_heading(results.fits[name], intervals) for name in columns)]
+    rows = [
+        [name, *(_estimate(column, index, intervals) for column in columns.values())]
+        for index, name in enumerate(names[:most])
+    ]
+    shares = (column.missing_information for column in columns.values())
+    if (
+        intervals
+        and (missing := next((s for s in shares if np.isfinite(s).any()), None)) is not None
+    ):
+        header.append("missing\ninformation")
+        for row, share in zip(rows, missing, strict=False):
+            row.append(f"{share:.0%}" if np.isfinite(share) else "–")
+    more = [f"{len(names) - most:,} more parameters are in results.json."] * (len(names) > most)
+    return Grid(header, rows, below=more)
+
+
+def _heading(fit: Fit, explained: bool) -> str:
+    name = fit.method if fit.usable else f"{fit.method} ({fit.status})"
+    spread = "posterior sd" if METHODS[fit.method].is_bayesian else "standard error"
+    return f"{name}\n± {spread}" if explained and fit.usable else name
+
+
+def _estimate(column: Column, index: int, interval: bool) -> str:
+    sd = column.sd[index]
+    value, low, high = (number(x[index], sd) for x in (column.value, column.low, column.high))
+    if note := column.notes[index]:
+        return f"{value}\n{note}" if interval else f"{value} ({note})"
+    if not sd > 0:
+        return value
+    return f"{value} ± {float(f'{sd:.2g}'):g}" + (f"\n{low} to {high}" if interval else "")
+
+
+def bounds(results: Results) -> Grid:
+    """Objectives, grouped by target. Only those of one target are subtracted."""
+    rows = []
+    for target, fits in by_target(results.usable.values()).items():
+        for fit in fits:
+            value, top = fit.objective.value or 0.0, fits[0].objective.value or 0.0
+            gap = nats(value - top) if fit is not fits[0] else "highest" if fits[1:] else "–"
+            label = greek(target) if fit is fits[0] else ""
+            rows.append(
+                (label, fit.method, fit.objective.kind or "", nats(value, fit.elbo_se), gap)
+            )
+    return Grid(("target", "method", "kind", "nats", "within target"), rows, left=3)
+
+
+def by_target(fits: Iterable[Fit]) -> dict[str, list[Fit]]:
+    """The fits that have an objective, grouped by what it is about, the highest first."""
+    groups: dict[str, list[Fit]] = {}
+    for fit in fits:
+        if fit.objective.target is not None:
+            groups.setdefault(fit.objective.target, []).append(fit)
+    return {
+        target: sorted(group, key=lambda fit: -(fit.objective.value or 0.0))
+        for target, group in groups.items()
+    }
+
+
+def held_out(results: Results) -> Grid:
+    assert results.held_out is not None
+    held, behind = results.held_out, _behind_best(results)
+    rows = [
+        (
+            name,
+            nats(score.total.value, score.total.se),
+            nats(score.per_observation, digits=4),
+            behind.get(name, "–"),
+        )
+        for name, score in held.scores.items()
+    ]
+    notes = [f"{name}: {note}" for name, score in held.scores.items() for note in score.notes]
+    header = ("method", "total", "per observation", "against best, paired")
+    return Grid(header, rows, notes=[*notes, *held.notes])
+
+
+def timings(results: Results) -> Grid:
+    scores = results.held_out.scores if results.held_out else {}
+    rows = [
+        (
+            name,
+            f"{fit.timings.fit:.3f}",
+            f"{fit.timings.compile:.3f}",
+            f"{scores[name].seconds:.3f}" if name in scores else "–",
+        )
+        for name, fit in results.fits.items()
+    ]
+    return Grid(("method", "fitting", "compiling and loading", "held-out refits"), rows)
+
+
+def convergence(results: Results) -> Grid:
+    rows = [
+        (name, fit.status, _checks(fit), f"{fit.iterations:,}")
+        for name, fit in results.fits.items()
+    ]
+    rows += [(name, "failed", error, "–") for name, error in results.errors.items()]
+    return Grid(("method", "status", "checks", "steps"), rows, left=3)
+
+
+def _checks(fit: Fit) -> str:
+    if starts := fit.starts:
+        aside = f"; {starts.degenerate} degenerate" if starts.degenerate else ""
+        moves = f"; {starts.moves} split-and-merge move(s)" if starts.moves else ""
+        return f"{starts.agreed} of {starts.tried} starts reached this optimum{aside}{moves}"
+    return ", ".join(f"{key} {value:.4g}" for key, value in fit.diagnostics.items()) or "–"
+
+
+def priors(results: Results) -> Grid:
+    model = results.problem.model
+    rows = [
+        (
+            key,
+            "stated" if {key, key.rpartition(".")[2]} & set(model.prior) else "default",
+            _array(v),
+        )
+        for key, v in results.problem.joint().prior.items()
+    ]
+    rows += [(name, "fixed parameter", _array(value)) for name, value in model.fixed.items()]
+    return Grid(("name", "source", "value"), rows, left=3)
+
+
+def _array(value: object) -> str:
+    array = np.asarray(value, dtype=float)
+    text = np.array2string(
+        array, separator=", ", threshold=_MOST_NUMBERS, edgeitems=2, formatter={"all": number}
+    )
+    return " ".join(text.split())
+
+
+def provenance(results: Results) -> Grid:
+    data, spec = results.problem.data, results.problem.spec
+    rows = [("model", str(spec.model)), ("columns", ", ".join(data.columns))]
+    rows += [(role, name) for role, name in spec.roles.items() if role != "columns"]
+    rows.append(("observations", f"{data.n:,.10g}, in {len(data):,} rows"))
+    if data.lengths is not None:
+        rows.append(("sequences", f"{len(data.lengths):,}"))
+    rows.append(("missing cells", f"{data.missing_as_given:,}"))
+    rows.append(("seed", str(results.seed)))
+    rows.append(("versions", ", ".join(map(" ".join, results.versions.items()))))
+    return Grid(("item", "value"), rows, left=2)

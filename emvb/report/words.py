@@ -1,0 +1,36 @@
+"""Numbers and lists as they read in a sentence or a table's cell."""
+
+import math
+from collections.abc import Iterable
+
+
+def listed(names: Iterable[str]) -> str:
+    """Such as "em, vb and advi"."""
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def sentence(text: str) -> str:
+    """A note with a full stop. It keeps its case, since it may begin with a name."""
+    return text if text.endswith(".") else f"{text}."
+
+
+def nats(value: float | None, se: float | None = None, digits: int = 2) -> str:
+    """A total with its standard error, if it has one; a dash for nothing."""
+    if value is None or math.isnan(value):
+        return "–"
+    if math.isinf(value):
+        return "−∞" if value < 0 else "∞"
+    style = f"z,.{digits}f" if abs(value) < 1e12 else ".3g"
+    return f"{value:{style}}" + (f" ± {se:{style}}" if se and math.isfinite(se) else "")
+
+
+def greek(formula: str) -> str:
+    return formula.replace("theta", "θ")
+
+
+def shortened(name: str, width: int = 40) -> str:
+    """A user's name for something, on one line and cut in the middle to fit a plot."""
+    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    half = (width - 1) // 2
+    return name if len(name) <= width else f"{name[:half]}…{name[-half:]}"
