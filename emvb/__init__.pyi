@@ -2,6 +2,9 @@ from . import datasets as datasets
 from . import demo as demo
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
+from .bounds.marginal import Evidence as Evidence
+from .bounds.marginal import evidence as evidence
+from .bounds.marginal.bracketing import bracket as bracket
 from .data import read_table as read_table
 from .errors import EmvbWarning as EmvbWarning
 from .errors import InputError as InputError

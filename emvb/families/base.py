@@ -9,7 +9,10 @@ import numpy as np
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.errors import InputError
-from emvb.priors import Beliefs
+from emvb.families.integrals import Collapse
+from emvb.kernels.simd import padded
+from emvb.priors import Beliefs, Role
+from emvb.priors.block import guesses
 from emvb.priors.part import Part
 
 PER_COLUMN = ("component", "column")
@@ -124,6 +127,17 @@ class Family(Part):
     def conjugate(self, data: Data) -> set[str]:
         """The blocks that integrate out together in closed form, given z and the other blocks."""
         return set()
+
+    def collapse(self, cells: Array) -> Collapse:
+        """The rows with every free block integrated out. All of those must be `conjugate`."""
+        if any(block.role is not Role.FIXED for block in self.blocks.values()):
+            return self.integrate(cells)
+        scores = self.score(self.potential(guesses(self.blocks)), self.encode(padded(cells)))
+        return Collapse(scores.table[0, :, : cells.shape[1]].T, [])
+
+    def integrate(self, cells: Array) -> Collapse:
+        """`collapse`, when some block is free."""
+        raise NotImplementedError
 
     def count_totals(self, data: Data) -> Array | None:
         """The data's total of each independent statistic, if all are sums of whole numbers."""

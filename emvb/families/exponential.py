@@ -15,6 +15,7 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.data import Data
 from emvb.families.base import Family, Scores
+from emvb.families.integrals import Collapse, additive_term
 from emvb.priors import Beliefs
 
 
@@ -86,9 +87,18 @@ class ExponentialFamily(Family):
         (name, *others), encoded = self.blocks, self.encode(cells)
         if others or not hasattr(posterior := beliefs[name], "log_normaliser"):
             return None
-        features = encoded[:-1].T.reshape(cells.shape[1], 1, self.terms, -1).transpose(2, 0, 1, 3)
+        features = self.row_statistics(encoded)
         ratios = self.observe(posterior, features).log_normaliser - posterior.log_normaliser
         return ratios.reshape(*ratios.shape[:2], -1).sum(axis=2).T[None] + encoded[-1]
+
+    def row_statistics(self, encoded: Array) -> Array:
+        """(terms, rows, 1, columns) a batch of statistics, each from one row alone."""
+        return encoded[:-1].T.reshape(encoded.shape[1], 1, self.terms, -1).transpose(2, 0, 1, 3)
+
+    def integrate(self, cells: Array) -> Collapse:
+        ((name, block),), encoded = self.blocks.items(), self.encode(cells)
+        increments = self.observe(block.prior.map(np.zeros_like), self.row_statistics(encoded))
+        return Collapse(encoded[-1][:, None], [additive_term(name, block.prior, increments)])
 
     def observe(self, distribution: Any, statistics: Array) -> Any:
         """The conjugate update of a family with a single block."""

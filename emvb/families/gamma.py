@@ -11,6 +11,7 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.families.base import PER_COLUMN, POSITIVES, Domain
 from emvb.families.exponential import ExponentialFamily
+from emvb.families.integrals import Collapse, Rates
 from emvb.families.rates import declare_rates
 from emvb.families.shapes import declare_shape, learn_shape
 from emvb.priors import Beliefs, Block, Curve, Role
@@ -54,6 +55,12 @@ class Gamma(ExponentialFamily):
 
     def conjugate(self, data: Data) -> set[str]:
         return {"rates"}
+
+    def integrate(self, cells: Array) -> Collapse:
+        count, total, logs = self.row_statistics(self.encode(cells))
+        shape = self.blocks["shapes"].guess
+        term = Rates.term("rates", self.blocks["rates"].prior, count * shape, total)
+        return Collapse(((shape - 1) * logs - count * gammaln(shape)).sum(axis=2), [term])
 
     def features(self, cells: Array) -> Sequence[Array | float]:
         return 1.0, cells, np.log(cells)

@@ -8,9 +8,10 @@ import numpy as np
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.errors import InputError
-from emvb.families import gaussian_prior
+from emvb.families import gaussian_integrals, gaussian_prior
 from emvb.families.base import POSITIVES, Domain, Family, Scores
 from emvb.families.ellipsoids import Ellipsoids, Moments, Rows, student_log_density
+from emvb.families.integrals import Collapse
 from emvb.kernels.linalg import outer, whiten
 from emvb.priors import Beliefs, Block, InverseWishart, Normal, Role, ScaledNormal
 from emvb.priors.normal import LOG_TWO_PI, grouped, times
@@ -87,6 +88,9 @@ class Gaussian(Family):
         means = self.blocks["means"]
         together = isinstance(means.prior, ScaledNormal) or means.role is Role.FIXED
         return set(self.blocks) if together else {"means"}
+
+    def integrate(self, cells: Array) -> Collapse:
+        return gaussian_integrals.collapse(self.blocks, self.layout, cells)
 
     def encode(self, cells: Array) -> Rows:
         return Rows.of(cells, self.layout.b)
@@ -185,6 +189,10 @@ class LogNormal(Gaussian):
 
     def transform(self, cells: Array, columns: tuple[str, ...]) -> Array:
         return np.log(cells)
+
+    def integrate(self, cells: Array) -> Collapse:
+        log_base, terms = super().integrate(logs := np.log(cells))
+        return Collapse(log_base - np.nansum(logs, axis=0)[:, None], terms)
 
     def encode(self, cells: Array) -> Rows:
         return super().encode(np.log(cells))

@@ -13,6 +13,7 @@ from emvb.data import Data
 from emvb.data.columns import listing, require_distinct
 from emvb.errors import InputError
 from emvb.families.base import Domain, Family, Scores
+from emvb.families.integrals import Collapse
 from emvb.priors import Beliefs, Block
 from emvb.priors.block import COMPONENT_DIMS
 from emvb.priors.part import Setting
@@ -168,6 +169,15 @@ class Product(Family):
             for member in self.members
             for block in member.family.conjugate(data.select(member.columns))
         }
+
+    def integrate(self, cells: Array) -> Collapse:
+        log_base, terms = np.zeros(1), []
+        for member, own in self._split(cells):
+            part = member.family.collapse(own)
+            log_base = log_base + part.log_base
+            for term in part.terms:
+                terms.append(term._replace(blocks=tuple(f"{member.name}.{b}" for b in term.blocks)))
+        return Collapse(log_base, terms)
 
     def count_totals(self, data: Data) -> Array | None:
         each = [member.family.count_totals(data.select(member.columns)) for member in self.members]

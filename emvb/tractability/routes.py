@@ -5,13 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from emvb.arrays import Array
+from emvb.models.hmm import edges_of
+from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.tractability import graph
 
-#: A route is affordable up to this power of ten in operations, which is a few seconds.
+CLOSED_FORM, ENUMERATION = "closed form", "enumeration"
+COUNT_RECURSION, QUADRATURE = "count recursion", "quadrature"
+
+#: A route is affordable up to this power of ten in operations, each of a nanosecond or two.
 AFFORDABLE = 9.0
-#: Quadrature takes about this many nodes along each coordinate.
-NODES = 200
+#: Quadrature takes about this many nodes along each coordinate, and √n more.
+NODES = 100
+#: The operations that it takes to visit one row, however few the labellings.
+_STEP = 5e4
+_LEAST_STEPS = 40
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ def latent_route(problem: Problem) -> Route:
     cost = math.log10(rows * (k**width + k * _row_cost(problem)))
     if width == 1:
         reason = f"given θ, no factor links two labels, so each row needs a sum over {k} value(s)"
-        return Route("enumeration", cost, f"{rows:,} rows × {k}", reason, linear=True)
+        return Route(ENUMERATION, cost, f"{rows:,} rows × {k}", reason, linear=True)
     reason = (
         "given θ, each label is linked only to its neighbours, so summing them out in order "
         f"never needs a table of more than {k}^{width} entries"
@@ -53,60 +62,118 @@ def latent_route(problem: Problem) -> Route:
 
 
 def posterior_routes(problem: Problem) -> list[Route]:
-    """The routes to p(z, θ | x), and so to ln p(x), cheapest first."""
-    joint, data, local = problem.joint(), problem.data, latent_route(problem)
-    conjugate = [name for name in joint.free if name in joint.conjugate(data)]
-    routes = []
+    """The routes to p(z, θ | x), and so to ln p(x), cheapest first. Point blocks are held."""
+    problem = _holding_points(problem)
+    joint = problem.joint()
     if not joint.free:
-        routes.append(replace(local, reason=f"θ is fixed, and {local.reason}"))
-    elif len(conjugate) == len(joint.free):
-        routes += _collapsed_routes(problem, conjugate)
-    if joint.free:
-        cost = joint.size * math.log10(NODES) + local.log10_operations
-        others = [name for name in joint.free if name not in conjugate]
-        obstacle = (
-            f"{', '.join(others)} cannot be integrated out in closed form; " if others else ""
-        )
-        reason = f"{obstacle}with z summed out, an integral of dimension {joint.size} is left"
-        routes.append(Route("quadrature", cost, f"{NODES}^{joint.size} nodes", reason))
-    return sorted(routes, key=lambda route: route.log10_operations)
+        local = latent_route(problem)
+        return [replace(local, reason=f"θ is fixed, and {local.reason}")]
+    routes = [*_collapsed_routes(problem), _quadrature(problem)]
+    return sorted(routes, key=lambda route: (not route.affordable, route.log10_operations))
 
 
-def _unknown_labels(problem: Problem) -> float:
+def _holding_points(problem: Problem) -> Problem:
+    """The problem with its point blocks fixed, at any values, since no cost depends on them."""
+    joint = problem.joint()
+    blocks = {name: joint.blocks[name] for name in joint.named(Role.MAXIMUM)}
+    return problem.holding({n: b.support.publish(b.guess)[0] for n, b in blocks.items()})
+
+
+def _not_conjugate(problem: Problem) -> str | None:
+    joint = problem.joint()
+    others = [name for name in joint.free if name not in joint.conjugate(problem.data)]
+    return f"{', '.join(others)} cannot be integrated out in closed form" if others else None
+
+
+def obstacle_to_labellings(problem: Problem) -> str | None:
+    """Why ln p(x) is not a sum over labellings with θ integrated out; or None if it is."""
     data = problem.data
-    return data.n if data.labels is None else float(data.frequencies() @ (data.labels < 0))
+    if data.weights is not None and (data.weights[_in_doubt(problem)] % 1).any():
+        return "a row whose weight is not a whole number has no labelling"
+    return _not_conjugate(problem)
+
+
+def _in_doubt(problem: Problem) -> Array:
+    """For each row, whether its label is unknown."""
+    labels, several = problem.data.labels, problem.model.k > 1
+    return np.full(len(problem.data), several) if labels is None else (labels < 0) & several
+
+
+def _steps(problem: Problem) -> float:
+    """The rows that a sum over labellings visits one by one: in a chain, the known ones too."""
+    data = problem.data
+    return data.n if problem.model.sequential else float(data.frequencies() @ _in_doubt(problem))
+
+
+def _state_cost(problem: Problem) -> float:
+    """Operations to copy one labelling's statistics."""
+    joint = problem.joint()
+    counts = sum(block.guess.size for block in joint.structure.blocks.values())
+    return counts + joint.k * (joint.width + _row_cost(problem))
+
+
+def node_cost(problem: Problem) -> float:
+    """Operations to find p(x, θ) at one node of a quadrature."""
+    joint = problem.joint()
+    links = joint.k ** (graph.width(joint) or 1)
+    return 100 * joint.size + len(problem.condensed) * 3 * (links + joint.k * _row_cost(problem))
+
+
+def _quadrature(problem: Problem) -> Route:
+    # The posterior narrows as 1 / √n, and along a curved ridge if the model is not identified.
+    size, nodes = problem.joint().size, NODES + round(math.sqrt(problem.data.n))
+    reason = f"with z summed out, an integral of dimension {size} is left"
+    if obstacle := _not_conjugate(problem):
+        reason = f"{obstacle}; {reason}"
+    cost = size * math.log10(nodes) + math.log10(node_cost(problem))
+    return Route(QUADRATURE, cost, f"{nodes}^{size} nodes", reason)
 
 
 def _enumeration(problem: Problem, cause: str) -> Route:
-    k, unknown = problem.model.k, _unknown_labels(problem)
-    cost = unknown * math.log10(k) + math.log10(20 * k * _row_cost(problem))
+    k, unknown = problem.model.k, float(problem.data.frequencies() @ _in_doubt(problem))
+    # Each labelling is carried through the known rows that follow it in a chain.
+    steps = _steps(problem)
+    each = _state_cost(problem) * (25 + 3 * (steps - unknown))
+    cost = np.logaddexp(unknown * math.log(k) + math.log(each), math.log(_STEP * steps + 1))
     formula = f"{k}^{unknown:,.10g} labellings"
-    return Route("enumeration", cost, formula, f"{cause}, which leaves a sum over {formula}")
+    reason = f"{cause}, which leaves a sum over {formula}"
+    return Route(ENUMERATION, float(cost) / math.log(10), formula, reason)
 
 
-def _collapsed_routes(problem: Problem, blocks: list[str]) -> list[Route]:
+def _collapsed_routes(problem: Problem) -> list[Route]:
     """Routes that integrate θ out first, which is possible when every block is conjugate."""
     joint, data = problem.joint(), problem.data
-    if joint.k == 1 or _unknown_labels(problem) == 0:
+    if obstacle_to_labellings(problem):
+        return []
+    if not _in_doubt(problem).any():
         cost = math.log10(len(data) * _row_cost(problem))
         reason = "no label is in doubt and the prior is conjugate, so θ integrates out"
-        return [Route("closed form", cost, "one pass over the rows", reason, linear=True)]
-    if data.weights is not None and (data.weights % 1).any():
-        return []
-    if graph.width(joint, blocks) is not None:
-        return []
-    cause = f"integrating out {', '.join(blocks)} links every label to every other"
+        return [Route(CLOSED_FORM, cost, "one pass over the rows", reason, linear=True)]
+    linked = graph.width(joint, joint.free) is None
+    cause = f"integrating out {', '.join(joint.free)} links " + (
+        "every label to every other" if linked else "the labels"
+    )
     routes = [_enumeration(problem, cause)]
     if (totals := joint.family.count_totals(data)) is not None:
-        # One component's statistics are what the others leave over.
-        shared = sum(b.support.size for b in joint.structure.blocks.values()) - (joint.k - 1)
-        states = (joint.k - 1) * np.log10(totals + 1).sum() + shared * math.log10(data.n + 1)
-        reason = (
-            f"{cause}, but only through whole-number statistics, which take about "
-            f"10^{states:.1f} values in all"
-        )
-        cost = float(states + math.log10(data.n * joint.k))
-        routes.append(
-            Route("count recursion", cost, f"{data.n:,.10g} rows × 10^{states:.1f} states", reason)
-        )
+        routes.append(_count_recursion(problem, totals, cause))
     return routes
+
+
+def _count_recursion(problem: Problem, totals: Array, cause: str) -> Route:
+    data, k, steps = problem.data, problem.model.k, _steps(problem)
+    # One component's statistics are what the others leave over.
+    ranges = [*np.repeat(totals + 1, k - 1)]
+    if problem.model.sequential:
+        # The moves between states, the first and last state of each sequence, and the latest one.
+        sequences = data.frequencies(edges_of(data)[:-1]).sum()
+        ranges += [data.n + 1] * (k - 1) ** 2 + [sequences + 1] * (2 * k - 2)
+    states = float(np.log10(ranges).sum())
+    reason = (
+        f"{cause}, but only through whole-number statistics, which take about "
+        f"10^{states:.1f} values in all"
+    )
+    # Half of the ranges is reached on average, and too many states at once would not fit in memory.
+    each = max(steps, _LEAST_STEPS) * k * (20 + _state_cost(problem)) / 2
+    cost = np.logaddexp(states * math.log(10) + math.log(each), math.log(2 * _STEP * steps))
+    formula = f"{steps:,.10g} rows × 10^{states:.1f} states"
+    return Route(COUNT_RECURSION, float(cost) / math.log(10), formula, reason)

@@ -1,0 +1,182 @@
+"""`emvb.evidence`: ln p(x) by the best route for the model and the size of the data."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from emvb.arrays import Parameters, Rng
+from emvb.bounds.marginal import choice, importance, modes
+from emvb.bounds.marginal.replicates import Draws, Effort, Estimate, pooled_draws
+from emvb.bounds.marginal.result import Evidence, Opinion
+from emvb.bounds.marginal.sensitivity import follows_scale, vary
+from emvb.bounds.marginal.symmetry import shuffle
+from emvb.fitting.options import Options
+from emvb.inference.sweep import numerics
+from emvb.methods import METHODS, objection, target_of
+from emvb.models import Model, Spec
+from emvb.priors import Role
+from emvb.priors.block import public_values
+from emvb.problem import Problem
+
+__all__ = ["Draws", "Evidence", "estimate", "evidence"]
+
+TARGET_SE = 0.05
+BUDGET = 30.0
+#: Two figures disagree when they are more than this many joint standard errors apart.
+_ERRORS = 4
+#: An error of this many times the target is no longer the answer that was asked for.
+_FAR_ABOVE = 4
+
+
+def evidence(
+    model: Model | Spec,
+    data: Any,
+    *,
+    method: str | None = None,
+    target_se: float = TARGET_SE,
+    budget: float = BUDGET,
+    seed: int | None = 0,
+    threads: int | None = None,
+    sensitivity: bool = True,
+    columns: Any = None,
+    weights: Any = None,
+    sequence: Any = None,
+    labels: Any = None,
+) -> Evidence:
+    """The log marginal likelihood ln p(x), with its standard error.
+
+    Args:
+        method: A route to insist on: "closed form", "enumeration", "count recursion",
+            "quadrature", "collapsed-smc", "tempered-smc" or "importance". By default, an exact one
+            if `explain` finds any, and otherwise the others in turn until one meets the target.
+        target_se: The standard error, in nats, at which to stop.
+        budget: The most seconds of one core to spend on sampling. The work is estimated from sizes,
+            so the answer depends on the seed, and not on the threads or the machine's load.
+        sensitivity: Whether to add the evidence under narrower and wider default priors.
+
+    The other arguments are those of `emvb.fit`.
+    """
+    roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
+    problem = Problem.of(model, data, threads, **roles)
+    return estimate(
+        problem,
+        method=method,
+        target_se=target_se,
+        budget=budget,
+        seed=seed,
+        sensitivity=sensitivity,
+    )
+
+
+def estimate(
+    problem: Problem,
+    *,
+    method: str | None = None,
+    target_se: float = TARGET_SE,
+    budget: float = BUDGET,
+    seed: int | None = 0,
+    sensitivity: bool = True,
+    lower_bound: float | None = None,
+) -> Evidence:
+    """`evidence` for a prepared problem. `lower_bound` must have the same target; by default it is
+    the ELBO of a quick VB fit."""
+    rng, points = Options(seed=seed).rng(), problem.joint().named(Role.MAXIMUM)
+    with numerics():
+        effort = Effort.of(target_se, budget, problem.threads)
+        held = _point_estimates(problem, effort.work / 10, rng)
+        problem = problem.holding(held)
+        best, *rivals = choice.attempts(problem, method, effort.share(0.75), rng)
+        opinion = None
+        if best.log_evidence_se > 0:
+            opinion = _second_opinion(problem, best, rivals, effort.share(0.05), rng)
+            if lower_bound is None:
+                lower_bound = modes.variational_bound(problem, effort.work / 20, rng)
+        best = best.doubting(*_doubts(best, opinion, lower_bound, target_se))
+        draws = _draws(problem, best, rng)
+
+        def afresh(other: Problem) -> Estimate:
+            rougher = replace(effort.share(0.075), target_se=3 * target_se)
+            return choice.attempts(other, best.method, rougher, rng)[0]
+
+        varied = sensitivity and math.isfinite(best.log_evidence)
+        variations = vary(problem, best, afresh) if varied else ()
+    notes = [*best.doubts, *problem.data.notes]
+    if target_se < best.log_evidence_se <= _FAR_ABOVE * target_se:
+        notes.append(f"the budget ran out before the error reached {target_se:g}")
+    if effort.overdue and best.log_evidence_se:
+        notes.append("the clock cut the work short, so the same seed may give another answer")
+    return Evidence(
+        model=str(problem.model),
+        n=problem.data.n,
+        log_evidence=best.log_evidence,
+        log_evidence_se=best.log_evidence_se,
+        method=best.method,
+        reliable=not best.doubts,
+        target=str(target_of(METHODS["vb"], points)),
+        notes=tuple(notes),
+        second_opinion=opinion,
+        lower_bound=lower_bound,
+        prior_follows_scale=follows_scale(problem),
+        sensitivity=variations,
+        held=held,
+        draws=draws,
+    )
+
+
+def _point_estimates(problem: Problem, work: float, rng: Rng) -> Parameters:
+    """The point blocks at VB's optimum if it applies, and otherwise at the mode."""
+    if not (points := problem.joint().named(Role.MAXIMUM)):
+        return {}
+    role = modes.climbing_role(problem) if objection(METHODS["vb"], problem) else Role.POSTERIOR
+    blocks = {name: problem.joint().blocks[name] for name in points}
+    values = public_values(blocks, modes.best_optimum(problem, role, work, rng).beliefs)
+    return {name: value[0] for name, value in values.items()}
+
+
+def _second_opinion(
+    problem: Problem, best: Estimate, rivals: list[Estimate], effort: Effort, rng: Rng
+) -> Opinion | None:
+    """A route that disagrees if there is one; otherwise the bridge, or the next best route.
+
+    A route in doubt is likely to be too low, so it has a say only if it is higher.
+    """
+    others = [each for each in rivals if not each.doubts or each.log_evidence > best.log_evidence]
+    if best.method != importance.NAME:
+        bridged = importance.bridge(problem.density(), best, effort, rng)
+        others = [bridged, *others] if bridged else others
+    opinions = []
+    for other in others:
+        allowed = _ERRORS * math.hypot(best.log_evidence_se, other.log_evidence_se)
+        agrees = abs(other.log_evidence - best.log_evidence) <= max(allowed, effort.target_se)
+        opinions.append(Opinion(other.method, other.log_evidence, other.log_evidence_se, agrees))
+    return min(opinions, key=lambda opinion: opinion.agrees, default=None)
+
+
+def _doubts(
+    best: Estimate, opinion: Opinion | None, lower_bound: float | None, target_se: float
+) -> list[str]:
+    value, error, doubts = best.log_evidence, best.log_evidence_se, []
+    if error > _FAR_ABOVE * target_se:
+        doubts.append(
+            f"the error, {error:.2g}, is far above the target of {target_se:g}; raise `budget`"
+        )
+    if opinion and not opinion.agrees:
+        doubts.append(
+            f"the second opinion ({opinion.method}) differs by {opinion.log_evidence - value:+.3g} "
+            "nats, which the errors do not explain"
+        )
+    if (
+        lower_bound is not None
+        and value + _ERRORS * error + 1e-6 + 1e-10 * abs(value) < lower_bound
+    ):
+        doubts.append(
+            f"the estimate is {lower_bound - value:.3g} nats below a lower bound, the ELBO"
+        )
+    return doubts
+
+
+def _draws(problem: Problem, best: Estimate, rng: Rng) -> Draws | None:
+    if not best.replicates or not math.isfinite(best.log_evidence):
+        return None
+    u, weights = pooled_draws(best.replicates)
+    return Draws(shuffle(problem.density(), u, rng), weights)

@@ -1,0 +1,84 @@
+"""The optima that the routes start from, and VB's bound, which they must not fall below."""
+
+import numpy as np
+
+from emvb.arrays import Array, Rng
+from emvb.bounds.marginal.coordinates import CALL_WORK, point_work
+from emvb.inference.density import Density
+from emvb.inference.em import Ascent
+from emvb.inference.gaussian_q import GaussianQ, laplace
+from emvb.inference.loop import Runs, Stopping
+from emvb.inference.search import AGREEMENT, Optimum, search
+from emvb.inference.starts import Starts
+from emvb.inference.states import States
+from emvb.methods import METHODS, objection
+from emvb.priors import Role
+from emvb.problem import Problem
+
+_RESTARTS = 20
+_MOST_ITERATIONS = 200
+#: A mode that is this many nats below the best is left out.
+_NEGLIGIBLE = 20.0
+_MOST_MODES = 6
+
+
+def best_optimum(problem: Problem, role: Role, work: float, rng: Rng) -> Optimum:
+    """The best that a search of about `work` nanoseconds finds."""
+    sweep = problem.sweep(role)
+    iterations = int(np.clip(work / (10 * sweep.work), 10, _MOST_ITERATIONS))
+    restarts = _RESTARTS if iterations > 10 else 2
+    return search(Ascent(sweep), Stopping(iterations, 1e-3), restarts, rng)
+
+
+def climbing_role(problem: Problem) -> Role:
+    """MAP, unless the prior has no mode; then VB; and failing that, maximum likelihood."""
+    usable = (METHODS[name] for name in ("map", "vb") if not objection(METHODS[name], problem))
+    return next((method.role for method in usable if method.role), Role.MAXIMUM)
+
+
+def variational_bound(problem: Problem, work: float, rng: Rng) -> float | None:
+    """VB's ELBO, where it bounds ln p(x) itself and is affordable."""
+    if problem.joint(Role.POSTERIOR).named(Role.MAXIMUM):
+        return None
+    if 100 * problem.sweep(Role.POSTERIOR).work > work:
+        return None
+    return best_optimum(problem, Role.POSTERIOR, work, rng).value
+
+
+def laplace_work(density: Density) -> float:
+    """Roughly the nanoseconds that one Laplace approximation takes."""
+    return (6 * density.size + 20) * point_work(density) + density.size**3
+
+
+def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:
+    """Laplace approximations at the best optimum and, as `work` allows, at its rivals."""
+    density, role = problem.density(), climbing_role(problem)
+    best = best_optimum(problem, role, work / 2, rng)
+    centres, values = [density.coordinates(best.beliefs)[0]], [best.value]
+    iterations = work / 4 / (3 * _RESTARTS * point_work(density) + CALL_WORK)
+    if iterations >= 20 and density.joint.k > 1:
+        states = States(Ascent(problem.sweep(role)))
+        stopping = Stopping(int(min(iterations, _MOST_ITERATIONS)), AGREEMENT / 10)
+        runs = Runs(states, Starts(states, rng).fresh(_RESTARTS), stopping)
+        runs.complete()
+        for run in np.argsort(-runs.value):
+            value = runs.value[run]
+            if value > best.value - _NEGLIGIBLE and np.abs(values - value).min() > AGREEMENT:
+                centres.append(density.coordinates(states.unpack(runs.state[[run]]))[0])
+                values.append(value)
+    room = int(np.clip(work / 4 / laplace_work(density), 1, _MOST_MODES))
+    return [_polished(density, centre, work / 4 / room) for centre in centres[:room]]
+
+
+def _polished(density: Density, centre: Array, work: float) -> GaussianQ:
+    """Newton's method, from an optimum of θ to the mode in u, which the Jacobian shifts."""
+    lengths = np.append(0.5 ** np.arange(6), 0)[:, None]
+    for _ in range(int(np.clip(work / laplace_work(density), 1, 20))):
+        q = laplace(density, centre)
+        (value,), (slope,) = density.value_and_gradient(centre[None])
+        trials = centre + lengths * np.nan_to_num(q.root @ (slope @ q.root))
+        heights = density(trials)
+        centre = trials[np.argmax(heights)]
+        if not heights.max() > value + 0.1:
+            break
+    return GaussianQ(centre, q.root)

@@ -1,0 +1,117 @@
+"""Relabellings, without listing them.
+
+The posterior has one copy of itself for each relabelling of the exchangeable components. A chamber
+holds exactly one copy of every θ, so p(x) = copies × ∫_chamber p(x, u) du, and within it the
+posterior is simple enough to approximate.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from emvb.arrays import Array, Rng
+from emvb.bounds.marginal.coordinates import locate
+from emvb.bounds.marginal.replicates import Draws
+from emvb.inference.density import Density
+from emvb.inference.gaussian_q import GaussianQ
+from emvb.priors.block import COMPONENT_DIMS, permuted
+
+
+def relabel(density: Density, u: Array, orders: Array) -> Array:
+    """Each point with its components in a new order; `orders` is (points, k)."""
+    return locate(density, permuted(density.blocks, density.points(u), orders))
+
+
+def relabel_gaussian(density: Density, q: GaussianQ, order: Array) -> tuple[Array, Array]:
+    """The mean and covariance of q with its components in a new order, which is linear in u."""
+    points = np.vstack([q.mean, q.mean + q.root.T])
+    mean, *ends = relabel(density, points, np.tile(order, (len(points), 1)))
+    return mean, (ends - mean).T @ (ends - mean)
+
+
+def shuffle(density: Density, u: Array, rng: Rng) -> Array:
+    """Each point under a relabelling of its own, chosen uniformly."""
+    orders = np.tile(np.arange(density.joint.k), (len(u), 1))
+    for members in density.joint.classes:
+        orders[:, members] = rng.permuted(orders[:, members], axis=1)
+    return relabel(density, u, orders)
+
+
+def _traits(density: Density, u: Array) -> Array:
+    """(points, k, traits) each component's own parameters, free of units and of long tails."""
+    points, k = density.points(u), density.joint.k
+    traits = [np.empty((len(u), k, 0))]
+    for name in density.joint.free:
+        block = density.blocks[name]
+        values = np.arcsinh((points[name].mean - block.guess) / block.unit)
+        if block.dims == COMPONENT_DIMS:
+            values = values.diagonal(axis1=1, axis2=2)
+        if values.shape[1] == k:
+            traits.append(values.reshape(len(u), k, -1))
+    return np.nan_to_num(np.concatenate(traits, axis=2), posinf=0, neginf=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Chamber:
+    """The θ whose components match the rows of `pivot` (k, traits) best in their given order."""
+
+    density: Density
+    pivot: Array
+
+    @classmethod
+    def around(cls, density: Density, draws: Draws) -> "Chamber":
+        """A chamber whose walls the draws avoid, found as k-means finds clusters."""
+        traits, weights = _traits(density, draws.coordinates), draws.weights
+        chamber = cls(density, traits[np.argmax(weights)] - traits.mean(axis=(0, 1)))
+        for _ in range(3):
+            traits = np.take_along_axis(traits, chamber._orders(traits)[..., None], axis=1)
+            centres = np.tensordot(weights, traits, 1)
+            spread = np.tensordot(weights, (traits - centres) ** 2, 1).mean(axis=0)
+            chamber = replace(chamber, pivot=(centres - centres.mean(axis=0)) / (spread + 1e-6))
+        return chamber
+
+    @property
+    def _classes(self) -> list[Array]:
+        """Without traits, a relabelling changes nothing."""
+        return [c for c in self.density.joint.classes if len(c) > 1 and self.pivot.size]
+
+    @property
+    def log_copies(self) -> float:
+        return sum(math.lgamma(len(members) + 1) for members in self._classes)
+
+    def contains(self, u: Array) -> Array:
+        return self._in_order(_traits(self.density, u))
+
+    def orders(self, u: Array) -> Array:
+        """(points, k) the relabelling that takes each point into the chamber."""
+        return self._orders(_traits(self.density, u))
+
+    def fold(self, u: Array) -> Array:
+        """The copy of each point that lies in the chamber."""
+        orders = self.orders(u)
+        moved, folded = (orders != np.arange(orders.shape[1])).any(axis=1), u.copy()
+        if moved.any():
+            folded[moved] = relabel(self.density, u[moved], orders[moved])
+        return folded
+
+    def _in_order(self, traits: Array) -> Array:
+        """An assignment is the best if no cycle of moves improves it: Floyd and Warshall's test."""
+        best = np.ones(len(traits), dtype=bool)
+        for members in self._classes:
+            matches = np.tensordot(self.pivot[members], traits[:, members].T, 1)
+            losses = matches.diagonal().T[:, None] - matches
+            for via in range(len(members)):
+                losses = np.minimum(losses, losses[:, via, None] + losses[via])
+            best &= (losses.diagonal() >= 0).all(axis=1)
+        return best
+
+    def _orders(self, traits: Array) -> Array:
+        orders = np.tile(np.arange(len(self.pivot)), (len(traits), 1))
+        astray = np.flatnonzero(~self._in_order(traits))
+        for members in self._classes if len(astray) else ():
+            costs = -self.pivot[members] @ traits[astray][:, members].mT
+            best = [linear_sum_assignment(each)[1] for each in costs]
+            orders[astray[:, None], members] = members[np.array(best)]
+        return orders
