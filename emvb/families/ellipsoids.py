@@ -117,8 +117,9 @@ class View(NamedTuple):
         """(batch, k, rows) offsets − ½ the squared Mahalanobis distance of the observed cells."""
         each = np.empty(self.ellipsoids.origin.shape[:2])
         each[...] = offsets
-        table = gaussian.half_distances(
-            self.rows.x, self.means, self.ellipsoids.factors, each.ravel(), self.holes, self.fills
+        table = np.empty((each.size, self.rows.x.shape[1]))
+        gaussian.half_distances(
+            table, self.rows.x, self.means, self.ellipsoids.factors, each.ravel(), self.holes, self.fills
         )
         return table.reshape(*each.shape, -1)
 

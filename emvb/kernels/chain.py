@@ -7,15 +7,18 @@ ln p(x_t | x_<t) (batch, rows) and the expected transition counts (batch, k, k),
 frequency × marginal in the table. Nothing of size rows × k × k is stored.
 """
 
+from typing import Any
+
 import numpy as np
 
 from emvb.arrays import Array
 from emvb.kernels.categorical import softmax
-from emvb.kernels.simd import LANES, helper, kernel, load, splat, store, total
+from emvb.kernels.simd import LANES, helper, kernel, load, splat, spread, store, total
 
 # With every transition at least this likely, the scaled recursion cannot underflow, and a state
 # whose emission was rounded to 0 (below e⁻⁵⁰⁰) was not worth two such detours either.
 _FLOOR = 1e-100
+_TILE = 64
 
 
 def smooth(
@@ -30,8 +33,11 @@ def smooth(
     raised = transitions < _FLOOR
     scores = table.copy() if raised.any() else table
     normalisers, _, _ = softmax(table, np.zeros(table.shape[:2]), np.ones(table.shape[2]))
-    scales, pairs = _scaled(table, np.maximum(transitions, _FLOOR), edges, frequencies)
-    normalisers += np.log(scales)
+    # Large arrays come from NumPy, which asks for huge pages; Numba's cost more to touch than fill.
+    scratch = np.empty((2, (np.diff(edges).max() + 1) * table.shape[1] + LANES))
+    scales = np.ones_like(normalisers)
+    pairs = _scaled(table, np.maximum(transitions, _FLOOR), edges, frequencies, scales, scratch)
+    normalisers += np.log(scales, out=scales)
     for s in np.flatnonzero((pairs * raised).sum(axis=(1, 2)) * _FLOOR > 1e-15):
         one = slice(s, s + 1)
         normalisers[one], pairs[one] = _in_logs(
@@ -42,72 +48,84 @@ def smooth(
 
 
 @helper
-def _combine(rows: Array, start: int, weights: Array, offset: int) -> object:
+def _combine(rows: Array, start: int, weights: Array, offset: int) -> Any:
     """Σ_i weights[offset + i] rows[i, start : start + LANES]."""
     even = odd = splat(0.0)
-    k = len(rows)
-    for i in range(0, k - 1, 2):
-        even += weights[offset + i] * load(rows, (i, start))
-        odd += weights[offset + i + 1] * load(rows, (i + 1, start))
-    if k % 2:
-        even += weights[offset + k - 1] * load(rows, (k - 1, start))
+    for i in range(0, len(rows), 2):
+        even += spread(weights, (offset + i,)) * load(rows, (i, start))
+        odd += spread(weights, (offset + i + 1,)) * load(rows, (i + 1, start))
     return even + odd
+
+
+@helper
+def _forward(alphas: Array, emissions: Array, out_of: Array, scales: Array, k: int) -> None:
+    """α_t ∝ p(z_t, x_≤t), stored so that it sums to the scale p(x_t | x_<t) of its own row."""
+    inverse = 1.0
+    for t in range(1, len(scales)):
+        mass = splat(0.0)
+        for j in range(0, out_of.shape[1], LANES):
+            arrival = _combine(out_of, j, alphas, (t - 1) * k)
+            joint = arrival * (load(emissions, (t * k + j,)) * inverse)
+            store(alphas, (t * k + j,), joint)
+            mass += joint
+        scales[t] = total(mass)
+        inverse = 1 / total(mass)
+
+
+@helper
+def _backward(
+    marginals: Array, first: int, scratch: Array, into: Array, scales: Array, pairs: Array, beta: Array
+) -> None:
+    """Write α β from column `first` on, and add to the pair counts. `beta[0]` comes in as β_T."""
+    (k, width), emissions, alphas, both = pairs.shape, scratch[0], scratch[1], beta.reshape(-1)
+    for t in range(len(scales) - 1, -1, -1):
+        for j in range(k):
+            marginals[j, np.uint64(first + t)] = alphas[np.uint64(t * k + j)] * beta[0, j]
+        inverse = 1 / scales[max(t - 1, 0)]
+        for j in range(0, width if t else 0, LANES):
+            message = load(emissions, (t * k + j,)) * inverse * load(beta, (0, j))
+            store(beta, (1, j), message)
+            for i in range(k):
+                pair = spread(alphas, ((t - 1) * k + i,)) * message
+                store(pairs, (i, j), load(pairs, (i, j)) + pair)
+        for i in range(0, width, LANES):
+            store(beta, (0, i), _combine(into, i, both, width))
 
 
 @kernel
 def _scaled(
-    table: Array, transitions: Array, edges: Array, frequencies: Array
-) -> tuple[Array, Array]:
-    """Rabiner's scaled recursion. Returns the scales, and pair counts still to be times A."""
+    table: Array, transitions: Array, edges: Array, frequencies: Array, scales: Array, scratch: Array
+) -> Array:
+    """Rabiner's scaled recursion. Fills `scales`, and returns pair counts still to be times A."""
     batch, k, rows = table.shape
-    width = -(-k // LANES) * LANES
-    scales, pairs = np.ones((batch, rows)), np.zeros((batch, k, width))
+    width, even = -(-k // LANES) * LANES, k + k % 2
+    pairs, beta = np.zeros((batch, k, width)), np.zeros((2, width))
+    into, out_of = np.zeros((even, width)), np.zeros((even, width))
     # Row t's values start at t × k. Lanes past k meet zeros in the padded transition matrix.
-    longest = np.diff(edges).max()
-    emissions, alphas = np.zeros(longest * k + width), np.zeros(longest * k + width)
-    into, out_of = np.zeros((k, width)), np.zeros((k, width))
-    beta, message = np.empty(width), np.empty(width)
+    emissions, alphas = scratch[0], scratch[1]
     for s in range(batch):
         for i in range(k):
             for j in range(k):
                 out_of[i, j] = into[j, i] = transitions[s, i, j]
         for sequence in range(len(edges) - 1):
-            first, length = edges[sequence], edges[sequence + 1] - edges[sequence]
-            frequency = frequencies[first]
-            for t in range(length):
+            first, last = edges[sequence], edges[sequence + 1]
+            for start in range(first, last, _TILE):
                 for j in range(k):
-                    emissions[t * k + j] = table[s, j, first + t]
+                    for t in range(start, min(start + _TILE, last)):
+                        emissions[np.uint64((t - first) * k + j)] = table[s, j, np.uint64(t)]
+            # What follows the last row and the first α is only ever times zero, but 0 × NaN is NaN.
+            store(emissions, ((last - first) * k,), splat(0.0))
+            store(alphas, (k,), splat(0.0))
             for j in range(k):
                 alphas[j] = emissions[j]
-            for t in range(1, length):
-                mass = splat(0.0)
-                for j in range(0, width, LANES):
-                    joint = _combine(out_of, j, alphas, (t - 1) * k) * load(emissions, (t * k + j,))
-                    store(message, (j,), joint)
-                    mass += joint
-                scale = scales[s, first + t] = total(mass)
-                for j in range(0, width, LANES):
-                    store(alphas, (t * k + j,), load(message, (j,)) * (1 / scale))
+            _forward(alphas, emissions, out_of, scales[s, first:last], k)
             for j in range(width):
-                beta[j] = frequency if j < k else 0.0
-            for t in range(length - 1, -1, -1):
-                for j in range(k):
-                    table[s, j, first + t] = alphas[t * k + j] * beta[j]
-                if t == 0:
-                    break
-                inverse = 1 / scales[s, first + t]
-                for j in range(0, width, LANES):
-                    evidence = load(emissions, (t * k + j,)) * inverse * load(beta, (j,))
-                    store(message, (j,), evidence)
-                    for i in range(k):
-                        pair = alphas[(t - 1) * k + i] * evidence
-                        store(pairs, (s, i, j), load(pairs, (s, i, j)) + pair)
-                for i in range(0, width, LANES):
-                    store(beta, (i,), _combine(into, i, message, 0))
+                beta[0, j] = frequencies[first] / scales[s, last - 1] if j < k else 0.0
+            _backward(table[s], first, scratch, into, scales[s, first:last], pairs[s], beta)
         for j in range(k):
             for t in range(edges[-1], rows):
                 table[s, j, t] = 0.0
-    return scales, pairs[:, :, :k]
+    return pairs[:, :, :k]
 
 
 @helper

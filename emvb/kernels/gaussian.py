@@ -47,12 +47,12 @@ def _centre(
 
 @kernel
 def half_distances(
-    x: Array, means: Array, factors: Array, offsets: Array, holes: Array, fills: Array
-) -> Array:
-    """The table offset − ½ ‖W (x − mean)‖²."""
+    table: Array, x: Array, means: Array, factors: Array, offsets: Array, holes: Array, fills: Array
+) -> None:
+    """Fill the table with offset − ½ ‖W (x − mean)‖²."""
     d, rows = x.shape
     components, groups, b, _ = factors.shape
-    table, tile = np.empty((components, rows)), _tile(d)
+    tile = _tile(d)
     for m in range(components):
         hole = 0
         for start in range(0, rows, _TILE):
@@ -80,7 +80,6 @@ def half_distances(
                             z3 += factors[m, g, i + 3, j] * centred
                         squares += (z0 * z0 + z1 * z1) + (z2 * z2 + z3 * z3)
                     store(table, (m, start + t), load(table, (m, start + t)) - 0.5 * squares)
-    return table
 
 
 @helper

@@ -49,16 +49,17 @@ def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(ir.IntType(32), LANES)(order))
 
 
+def _broadcast(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(_DOUBLES(None), number, ir.IntType(32)(0))
+    return _shuffle(builder, first, [0] * LANES)
+
+
 def _vectors(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """An intrinsic's arguments, with each plain number copied into every lane."""
-
-    def spread(value: Any, kind: Any) -> Any:
-        number = context.cast(builder, value, kind, types.float64)
-        first = builder.insert_element(_DOUBLES(None), number, ir.IntType(32)(0))
-        return _shuffle(builder, first, [0] * LANES)
-
-    pairs = zip(values, signature.args, strict=True)
-    return [value if kind == lanes else spread(value, kind) for value, kind in pairs]
+    return [
+        value if kind == lanes else _broadcast(builder, context.cast(builder, value, kind, types.float64))
+        for value, kind in zip(values, signature.args, strict=True)
+    ]
 
 
 def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
@@ -101,6 +102,17 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
         builder.store(values[2], _address(context, builder, signature, values), align=8)
 
     return (types.void(array, index, lanes), generate) if _is_contiguous(array) else None
+
+
+@intrinsic
+def spread(_: Any, array: Any, index: Any) -> Any:
+    """`array[index]` in every lane, without the cost of allowing for a negative index."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = _address(context, builder, signature, values)
+        return _broadcast(builder, builder.load(builder.bitcast(pointer, ir.DoubleType().as_pointer())))
+
+    return (lanes(array, index), generate) if _is_contiguous(array) else None
 
 
 @intrinsic
