@@ -97,5 +97,5 @@ class Joint(Protocol):
     def embed(self, data: Data) -> Array:
         """Rows as unit-free points (dimensions, rows)."""
 
-    def subsample(self, data: Data, rows: int, rng: Rng) -> Data:
-        """About `rows` rows that stand for them all."""
+    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array | None = None) -> Data:
+        """About `rows` rows that stand for them all, and the `favoured` ones besides."""

@@ -21,11 +21,12 @@ class Options:
     """
     Attributes:
         seed: Fixes every random choice. None draws a fresh one.
-        restarts: How many starts race. By default 30, or just `init` if that is given.
+        restarts: How many starts race. By default 30, down to 6 on costly problems, or just
+            `init` if that is given. With more than one, split-and-merge moves follow.
         max_iter: The most E and M steps in one run, or gradients in ADVI; 10,000 by default.
         tol: When to stop; 0 never stops early. By default 1e-8, rising with n to 1e-4 at a million.
         stop: What `tol` bounds: the projected remaining "gain" in nats, or a step in "parameters".
-        accelerate: Whether to extrapolate, by SQUAREM. Every accepted step still climbs.
+        accelerate: Whether to extrapolate, by SQUAREM and Anderson. Every accepted step still climbs.
         init: A previous fit, or a dict shaped like `Fit.parameters`.
         trace: Whether to record ln p, F, Q, H and KL after each half step.
         grow: Whether to start from one component and split for as long as the ELBO rises.
@@ -56,6 +57,11 @@ class Options:
         require_count("chains", self.chains, most=64)
         require_count("draws", self.draws, least=4 * self.chains, most=1_000_000)
         require_count("tune", self.tune, least=0)
+        for name in ("accelerate", "trace", "grow", "verify"):
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise InputError(f"{name} must be True or False, not {value!r}")
+        if not isinstance(self.stop, str):
+            raise InputError(f"stop must be the name of a rule, not {self.stop!r}")
         if not isinstance(self.init, Fit | Mapping | None):
             raise InputError("init must be a previous fit, or a dict shaped like fit.parameters")
         if self.grow and self.init is not None:

@@ -9,12 +9,13 @@ from emvb.errors import InputError
 from emvb.fitting.options import Options
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, RUNNING, Runs, Stopping
-from emvb.inference.search import DEFAULT_RESTARTS, Optimum, climb, search
+from emvb.inference.search import Optimum, climb, search
 from emvb.inference.states import States
 from emvb.methods import Method, target_of
 from emvb.models import KMeans
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import guesses, public_values, read_points
+from emvb.priors.distribution import reveal
 from emvb.problem import Problem
 from emvb.results import Fit, Objective
 from emvb.stepwise import EM, HalfStep
@@ -73,15 +74,19 @@ def describe(problem: Problem, method: Method, options: Options) -> dict[str, An
 
 def find_optimum(ascent: Ascent, stopping: Stopping, options: Options) -> Optimum:
     """Climb from `init`, search from fresh starts, or both and keep the better."""
-    restarts = options.restarts or (DEFAULT_RESTARTS if options.init is None else 1)
-    found = []
+    restarts, found = options.restarts, []
     if options.init is not None:
         found.append(climb(ascent, initial_beliefs(ascent, options.init), stopping))
-    if restarts > len(found):
-        found.append(
-            search(ascent, stopping, restarts - len(found), options.rng(), grow=options.grow)
+        restarts = (restarts or 1) - 1
+    if restarts != 0:
+        found.append(search(ascent, stopping, restarts, options.rng(), grow=options.grow))
+    best = max(found, key=lambda optimum: (optimum.status in (CONVERGED, MAX_ITER), optimum.value))
+    if np.isneginf(reveal(np.array(best.value))):
+        raise InputError(
+            "some rows have probability 0 under every component that they could come from; look "
+            "for a 0 in `fixed` or `init` that the data or the known labels contradict"
         )
-    return max(found, key=lambda optimum: (optimum.status in (CONVERGED, MAX_ITER), optimum.value))
+    return best
 
 
 def initial_beliefs(ascent: Ascent, init: Any) -> Beliefs:
@@ -91,6 +96,8 @@ def initial_beliefs(ascent: Ascent, init: Any) -> Beliefs:
         return read_points(blocks, init)
     if init.columns != columns and set(init.columns) == set(columns):
         raise InputError(f"init has the columns in another order: {', '.join(init.columns)}")
+    if init.model.k != (k := ascent.sweep.joint.k):
+        raise InputError(f"init has {init.model.k} component(s), but the model has {k}")
     centre = public_values(init.joint.blocks, init.predictor.centre)
     points = read_points(blocks, {name: values[0] for name, values in centre.items()})
     fixed = {

@@ -1,4 +1,4 @@
-"""The one loop: monotone steps, SQUAREM extrapolation and stopping, for many runs side by side."""
+"""The one loop: monotone steps, extrapolation and stopping, for many runs side by side."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.errors import InputError, require_count
+from emvb.inference.acceleration import Extrapolator
 from emvb.inference.states import States
 
 RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
@@ -68,8 +69,7 @@ class Runs:
         self.reasons = np.full(size, "", dtype=object)
         self.progress = np.full(size, np.inf)
         self._gain = np.zeros(size)
-        # 1 / (1 − rate) of the slowest mode lately seen, and the longest extrapolation allowed.
-        self._horizon, self._reach = np.ones(size), np.full(size, 4.0)
+        self._extrapolator = Extrapolator(states, size)
         self._log: list[tuple[Array, Array, Array]] = []
         self._record(everyone := np.arange(size))
         self._finish(everyone[~np.isfinite(self.value)], FAILED, self.state)
@@ -114,7 +114,7 @@ class Runs:
             )
             return np.linalg.norm(step, axis=1) < self.stopping.tol
         if self.stopping.accelerate:
-            remaining = np.maximum(gain * self._horizon[runs], self.progress[runs])
+            remaining = np.maximum(gain * self._extrapolator.horizon[runs], self.progress[runs])
         else:
             # Gains shrink by r² a step, so those to come sum to r² / (1 − r²) times this one.
             fall = self._gain[runs] - gain
@@ -123,21 +123,14 @@ class Runs:
         return (remaining < self.stopping.tol) | (gain <= _ROUNDING * np.abs(self.value[runs]))
 
     def _extrapolate(self, runs: Array, x0: Array) -> None:
-        """SQUAREM (Varadhan and Roland, 2008): jump along two steps, and keep it if F is higher."""
-        x1, x2 = self.state[runs], self.following[runs]
-        p0, p1, p2 = self.states.position(np.concatenate([x0, x1, x2])).reshape(3, len(runs), -1)
-        r, v = p1 - p0, p2 - 2 * p1 + p0
-        wanted = np.fmax(np.sqrt((r * r).sum(axis=1) / (v * v).sum(axis=1)), 1)
-        length = np.minimum(wanted, self._reach[runs])
-        step = length[:, None]
+        """Jump ahead of the last two steps, take an EM step from there, and keep it if F rose."""
+        jump = self._extrapolator.guess(runs, x0, self.state[runs], self.following[runs])
         # The jump may leave the parameter space. Only an M-step's result is ever judged or kept.
-        _, _, settled = self.states.step(x0 + 2 * step * (x1 - x0) + step**2 * (x2 - 2 * x1 + x0))
+        _, _, settled = self.states.step(jump)
         value, counts, following = self.states.step(settled)
         self.iterations[runs] += 2
         better = (value >= self.value[runs]) & np.isfinite(value)
-        self._horizon[runs] = np.maximum(np.minimum(wanted, 1e6), self._horizon[runs] / 2)
-        grown = np.maximum(self._reach[runs], 4 * length)
-        self._reach[runs] = np.where(better, grown, np.maximum(length / 4, 1))
+        self._extrapolator.learn(runs, better)
         self._move(runs[better], settled[better], value[better], counts[better], following[better])
 
     def _move(

@@ -7,21 +7,23 @@ import numpy as np
 from emvb.arrays import Array, Rng
 from emvb.inference import moves
 from emvb.inference.em import Ascent
-from emvb.inference.loop import CONVERGED, DEGENERATE, FAILED, RUNNING, Runs, Stopping
+from emvb.inference.loop import CONVERGED, DEGENERATE, RUNNING, Runs, Stopping
+from emvb.inference.race import AGREEMENT, race, standings, winner
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs
 from emvb.priors.block import permuted
+from emvb.protocols import Shard
 
 DEFAULT_RESTARTS = 30
-#: Runs whose F differ by less than this many nats have found the same optimum.
-AGREEMENT = 0.01
-#: Starts are searched on a subsample of at least this many rows when the data have twice as many.
+#: Starts are searched on a subsample of at least this many rows when the data have many more.
 SEARCH_ROWS = 10_000
 
-_TRIAL_ITERATIONS = 6
 _FINALISTS = 2
+_STRANGERS = 200
+#: Past this many nanoseconds for one E-step, there are fewer starts and moves.
+_COSTLY = 3e6
 
 
 @dataclass(frozen=True)
@@ -72,80 +74,67 @@ def climb(ascent: Ascent, beliefs: Beliefs, stopping: Stopping) -> Optimum:
 
 
 def search(
-    ascent: Ascent, stopping: Stopping, restarts: int, rng: Rng, *, grow: bool = False
+    ascent: Ascent, stopping: Stopping, restarts: int | None, rng: Rng, *, grow: bool = False
 ) -> Optimum:
     """The best non-degenerate optimum from fresh starts or, if `grow`, by splitting."""
-    sweep, whole = ascent.sweep, States(ascent)
-    rows = max(SEARCH_ROWS, 5 * whole.size, 200 * sweep.joint.k)
-    states = whole
-    if len(sweep.data) > 2 * rows:
-        sample = sweep.joint.subsample(sweep.data, rows, rng)
-        states = States(replace(ascent, sweep=Sweep(sweep.joint, sample, sweep.threads)))
-    starts = Starts(states, rng)
-    if grow:
-        single = np.eye(sweep.joint.k, 1).repeat(len(starts.data), axis=1)
-        first = starts.from_guesses([lambda: single])
-    else:
-        first = starts.fresh(restarts)
-    if states is not whole and len(first) == 1 and not grow:
-        runs = race(whole, first, stopping)
+    whole, joint, data = States(ascent), ascent.sweep.joint, ascent.sweep.data
+    rows = max(SEARCH_ROWS, joint.k * max(200, 20 * len(data.columns)))
+
+    def sampled(favoured: Array | None = None) -> States:
+        sample = joint.subsample(data, rows, rng, favoured)
+        return States(replace(ascent, sweep=Sweep(joint, sample, ascent.sweep.threads)))
+
+    starts = Starts(sampled() if len(data) > 1.5 * rows else whole, rng)
+    if restarts == 1 and not grow:
+        runs = race(whole, starts.fresh(1), stopping)
         return _optimum(runs, _tally(runs, runs, 0))
 
-    opening = race(states, first, stopping)
-    best, accepted = _improve(opening, starts, stopping) if grow or restarts > 1 else (opening, 0)
+    opening, best, accepted = _explore(starts, stopping, restarts, grow)
     tally = _tally(opening, best, accepted)
-    if states is not whole:
-        best = race(whole, _finalists(best, opening), stopping)
+    if starts.states is not whole:
+        finalists = _finalists(best, opening)
+        # A sample can miss a rare cluster. If some rows look like one, search again with them in.
+        if len(strangers := _strangers(whole, finalists[0])):
+            _, second, _ = _explore(Starts(sampled(strangers), rng), stopping, restarts, grow)
+            finalists.append(second.state[winner(second)])
+        best = race(whole, np.array(finalists), stopping)
     return _optimum(best, tally)
 
 
-def race(states: States, starts: Array, stopping: Stopping, bar: float = -np.inf) -> Runs:
-    """Advance the runs that could still win, and beat `bar`, until all of those have finished.
-
-    The choice is made afresh each round, so if the leader collapses, those behind it resume.
-    """
-    runs = Runs(states, starts, stopping)
-    if len(starts) == 1:
-        runs.complete()
-    while len(hopeful := _hopeful(runs, bar)):
-        runs.advance(hopeful)
-    return runs
+def _effort(states: States) -> float:
+    """The share of the usual number of starts and moves that the problem's cost allows."""
+    return min(max(_COSTLY / states.sweep.work, 0.2), 1.0)
 
 
-def _standing(runs: Runs) -> Array:
-    """F for each run that may win, and −∞ for the others."""
-    return np.where((runs.status == DEGENERATE) | (runs.status == FAILED), -np.inf, runs.value)
+def _explore(
+    starts: Starts, stopping: Stopping, restarts: int | None, grow: bool
+) -> tuple[Runs, Runs, int]:
+    """The race of the starts, the race that holds the final winner, and the moves between them."""
+    k = starts.k
+    if grow:
+        first = starts.from_guesses([lambda: np.eye(k, 1).repeat(len(starts.data), axis=1)])
+    else:
+        usual = round(DEFAULT_RESTARTS * _effort(starts.states))
+        first = starts.fresh(restarts or (usual if k > 1 else 1))
+    opening = race(starts.states, first, stopping)
+    return opening, *_improve(opening, starts, stopping)
 
 
-def _hopeful(runs: Runs, bar: float) -> Array:
-    """The unfinished runs on trial, near enough to the lead, or gaining fast enough to reach it."""
-    standing = _standing(runs)
-    order = np.argsort(-standing, kind="stable")
-    ranks = np.empty(len(order))
-    ranks[order] = np.cumsum(np.diff(standing[order], prepend=np.inf) < -AGREEMENT)
-    # The field halves each time a run's age doubles.
-    places = np.maximum(len(order) * _TRIAL_ITERATIONS / 2 / np.maximum(runs.iterations, 1), 3)
-    # A run on a plateau gains slowly before it gains fast, hence the generous horizon.
-    reach = standing + np.maximum(runs.iterations, 30) * runs.progress + _patience(runs)
-    alive = (ranks <= places) & (reach >= max(standing.max(), bar))
-    return np.flatnonzero(
-        (runs.status == RUNNING) & (alive | (runs.iterations < _TRIAL_ITERATIONS))
-    )
+def _strangers(states: States, state: Array) -> Array:
+    """The worst-fitting rows, if they fit far worse than the tails of the model would explain."""
+    infer = states.joint.local_step(states.unpack(state[None]))
 
+    def worst(shard: Shard) -> tuple[Array, Array, float]:
+        scores = infer(shard).normalisers[0, : shard.size]
+        rows = np.argpartition(scores, min(_STRANGERS, shard.size - 1))[:_STRANGERS]
+        return rows + shard.span.rows.start, scores[rows], np.quantile(scores[:2000], 0.01)
 
-def _patience(runs: Runs) -> Array:
-    """How many nats a run may trail, whatever its recent progress. It fades with age."""
-    return 60 / np.maximum(runs.iterations, 1)
-
-
-def _winner(runs: Runs) -> int:
-    """The best sound run; failing that, the degenerate one that went least far."""
-    standing = _standing(runs)
-    if np.isfinite(standing.max()):
-        # Among runs that tie to rounding, one that converged; and never by the last digit.
-        tied = standing >= standing.max() - 1e-7 - 1e-13 * abs(standing.max())
-        return int(np.argmax(tied * (1 + (runs.status == CONVERGED) + (runs.status != RUNNING))))
-    return int(np.argmin(np.where(np.isfinite(runs.value), runs.value, np.inf)))
+    rows, scores, lows = zip(*states.sweep.map(worst), strict=True)
+    score, index = np.concatenate(scores), np.concatenate(rows)
+    order = np.argsort(score, kind="stable")[:_STRANGERS]
+    # The worst of n Gaussian rows is about ln n below the usual low, and few are twice that.
+    strange = order[score[order] < np.median(lows) - 2 * np.log(len(states.sweep.data))]
+    return index[strange] if len(strange) >= 5 else index[:0]
 
 
 def _improve(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, int]:
@@ -153,14 +142,14 @@ def _improve(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, int]
     states, accepted = runs.states, 0
     k, blocks = states.joint.k, states.joint.blocks.values()
     may_empty = any(block.role.uses_prior for block in blocks)
-    while k > 1 and runs.status[best := _winner(runs)] == CONVERGED:
+    while k > 1 and runs.status[best := winner(runs)] == CONVERGED:
         if not accepted and _is_settled(runs, best):
             break
         q = states.sweep.marginals(states.unpack(runs.state[[best]]))[0] / starts.weights
-        guesses = moves.propose(starts, q, max(8, k), may_empty)
+        guesses = moves.propose(starts, q, round(max(8, 3 * k) * _effort(states)), may_empty)
         bar = runs.value[best] + AGREEMENT / 10
         rivals = race(states, starts.from_guesses(guesses), stopping, bar)
-        if _standing(rivals).max() <= bar:
+        if standings(rivals).max() <= bar:
             break
         runs, accepted = rivals, accepted + 1
     return runs, accepted
@@ -172,28 +161,28 @@ def _is_settled(runs: Runs, best: int) -> bool:
     return runs.states.joint.k == 2 and agreed.sum() > max(5, len(agreed) / 2)
 
 
-def _finalists(best: Runs, opening: Runs) -> Array:
+def _finalists(best: Runs, opening: Runs) -> list[Array]:
     """The winner on the subsample, and distinct optima that more rows might prefer to it."""
-    winner = _winner(best)
-    chosen, values = [best.state[winner]], [best.value[winner]]
-    standing = _standing(opening)
+    first = winner(best)
+    chosen, values = [best.state[first]], [best.value[first]]
+    standing = standings(opening)
     for run in np.argsort(-standing):
         distinct = np.abs(np.array(values) - standing[run]).min() > 10 * AGREEMENT
         close = standing[run] > values[0] - 10 and opening.status[run] != RUNNING
         if distinct and close and len(chosen) <= _FINALISTS:
             chosen.append(opening.state[run])
             values.append(standing[run])
-    return np.array(chosen)
+    return chosen
 
 
 def _tally(opening: Runs, best: Runs, accepted: int) -> Tally:
-    agreed = np.abs(_standing(opening) - best.value[_winner(best)]) < AGREEMENT
+    agreed = np.abs(standings(opening) - best.value[winner(best)]) < AGREEMENT
     degenerate = int((opening.status == DEGENERATE).sum())
     return Tally(len(agreed), int(agreed.sum()), degenerate, accepted, len(best.states.sweep.data))
 
 
 def _optimum(runs: Runs, tally: Tally) -> Optimum:
-    run, joint = _winner(runs), runs.states.joint
+    run, joint = winner(runs), runs.states.joint
     beliefs, start = (
         runs.states.unpack(s[run : run + 1].copy()) for s in (runs.state, runs.starts)
     )

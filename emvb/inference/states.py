@@ -26,6 +26,7 @@ class States:
                 slots.append((slice(end, end := end + math.prod(array.shape)), array.shape[1:]))
             self._slots[name] = type(template), slots
         self.size = end
+        self.position_size = sum(block.guess.size for block in self.joint.blocks.values())
 
     def fits(self, beliefs: Beliefs) -> bool:
         """Whether each belief is of the kind and shape that its block calls for."""

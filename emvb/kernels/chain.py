@@ -74,7 +74,13 @@ def _forward(alphas: Array, emissions: Array, out_of: Array, scales: Array, k: i
 
 @helper
 def _backward(
-    marginals: Array, first: int, scratch: Array, into: Array, scales: Array, pairs: Array, beta: Array
+    marginals: Array,
+    first: int,
+    scratch: Array,
+    into: Array,
+    scales: Array,
+    pairs: Array,
+    beta: Array,
 ) -> None:
     """Write α β from column `first` on, and add to the pair counts. `beta[0]` comes in as β_T."""
     (k, width), emissions, alphas, both = pairs.shape, scratch[0], scratch[1], beta.reshape(-1)
@@ -94,7 +100,12 @@ def _backward(
 
 @kernel
 def _scaled(
-    table: Array, transitions: Array, edges: Array, frequencies: Array, scales: Array, scratch: Array
+    table: Array,
+    transitions: Array,
+    edges: Array,
+    frequencies: Array,
+    scales: Array,
+    scratch: Array,
 ) -> Array:
     """Rabiner's scaled recursion. Fills `scales`, and returns pair counts still to be times A."""
     batch, k, rows = table.shape

@@ -153,7 +153,9 @@ def moments(
                 partial += load(own, (t,))
             mass[m] += total(partial)
             if b >= _WIDE:
-                size = _drop_negligible(tile, own, size, _NEGLIGIBLE * mass[m] / (start + size), kept)
+                size = _drop_negligible(
+                    tile, own, size, _NEGLIGIBLE * mass[m] / (start + size), kept
+                )
             for i in range(d):
                 partial = splat(0.0)
                 for t in range(0, size, LANES):

@@ -57,7 +57,9 @@ def _broadcast(builder: Any, number: Any) -> Any:
 def _vectors(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """An intrinsic's arguments, with each plain number copied into every lane."""
     return [
-        value if kind == lanes else _broadcast(builder, context.cast(builder, value, kind, types.float64))
+        value
+        if kind == lanes
+        else _broadcast(builder, context.cast(builder, value, kind, types.float64))
         for value, kind in zip(values, signature.args, strict=True)
     ]
 
@@ -110,7 +112,9 @@ def spread(_: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = _address(context, builder, signature, values)
-        return _broadcast(builder, builder.load(builder.bitcast(pointer, ir.DoubleType().as_pointer())))
+        return _broadcast(
+            builder, builder.load(builder.bitcast(pointer, ir.DoubleType().as_pointer()))
+        )
 
     return (lanes(array, index), generate) if _is_contiguous(array) else None
 

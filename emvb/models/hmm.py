@@ -11,7 +11,7 @@ from emvb.data import Data
 from emvb.errors import InputError
 from emvb.kernels import chain
 from emvb.models.base import Model
-from emvb.models.structure import Inferred, Structure
+from emvb.models.structure import NO_ROWS, Inferred, Structure
 from emvb.priors import Block
 from emvb.priors.part import Setting
 from emvb.protocols import Fold, Shard, Span
@@ -85,10 +85,12 @@ class Markov(Structure):
         arrivals[:, :, firsts] = 0
         return {"initial": initial, "transitions": marginals[:, :, :-1] @ arrivals[:, :, 1:].mT}
 
-    def subsample(self, data: Data, rows: int, rng: Rng) -> Data:
+    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array = NO_ROWS) -> Data:
         cuts = np.union1d(edges_of(data), np.arange(0, len(data), _STRETCH))
         order, lengths = rng.permutation(len(cuts) - 1), np.diff(cuts)
-        chosen = np.sort(order[: np.searchsorted(np.cumsum(lengths[order]), rows) + 1])
+        chosen = order[: np.searchsorted(np.cumsum(lengths[order]), rows) + 1]
+        holding = np.unique(np.searchsorted(cuts, favoured, side="right") - 1)
+        chosen = np.union1d(chosen, holding[: len(chosen)])
         return _cut(data, cuts[chosen], lengths[chosen])
 
     def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:

@@ -12,7 +12,7 @@ from emvb.data import Data
 from emvb.families import Family
 from emvb.kernels.simd import padded
 from emvb.models import degeneracy
-from emvb.models.structure import Structure
+from emvb.models.structure import NO_ROWS, Structure
 from emvb.priors import IMPOSSIBLE, Beliefs, Block, Role
 from emvb.priors.block import COMPONENT_DIMS
 from emvb.protocols import Local, Shard, Span
@@ -145,8 +145,12 @@ class Joint:
     def embed(self, data: Data) -> Array:
         return self.family.embed(data.cells())
 
-    def subsample(self, data: Data, rows: int, rng: Rng) -> Data:
-        return self.structure.subsample(data, rows, rng)
+    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array | None = None) -> Data:
+        extra = [NO_ROWS if favoured is None else favoured]
+        if data.labels is not None:
+            # A few known labels are all that ties each component to its name.
+            extra += [np.flatnonzero(data.labels == j)[:20] for j in self.labelled]
+        return self.structure.subsample(data, rows, rng, np.concatenate(extra))
 
     def sample(self, points: Beliefs, lengths: Array, rng: Rng) -> tuple[Array, Array]:
         """Labels and rows from the first member of a batch of points."""

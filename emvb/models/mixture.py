@@ -13,7 +13,7 @@ from emvb.errors import InputError
 from emvb.families import Family, Gaussian
 from emvb.kernels import categorical
 from emvb.models.base import Model
-from emvb.models.structure import Inferred, Structure
+from emvb.models.structure import NO_ROWS, Inferred, Structure
 from emvb.priors import Block
 from emvb.priors.part import Setting
 from emvb.protocols import Fold, Shard, Span
@@ -76,8 +76,9 @@ class Independent(Structure):
     def count(self, marginals: Array, shard: Shard) -> Parameters:
         return {"weights": marginals @ shard.frequencies}
 
-    def subsample(self, data: Data, rows: int, rng: Rng) -> Data:
-        return data.take(np.sort(rng.choice(len(data), rows, replace=False, shuffle=False)))
+    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array = NO_ROWS) -> Data:
+        chosen = rng.choice(len(data), rows, replace=False, shuffle=False)
+        return data.take(np.union1d(chosen, favoured))
 
     def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:
         """Each observation is held out once. A row that stands for several is shared out."""

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.priors import Beliefs, Dirichlet
 from emvb.priors.part import Part
 from emvb.priors.supports import flatten
 from emvb.protocols import Fold, Shard, Span
+
+NO_ROWS = np.empty(0, dtype=np.intp)
 
 
 class Inferred(NamedTuple):
@@ -59,7 +63,7 @@ class Structure(Part):
         """The statistics of a q(z) that is the product of its marginals (batch, k, rows)."""
         raise NotImplementedError
 
-    def subsample(self, data: Data, rows: int, rng: Rng) -> Data:
+    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array = NO_ROWS) -> Data:
         raise NotImplementedError
 
     def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:

@@ -1,0 +1,61 @@
+"""Racing runs: every start gets a short trial, and only those that could still win go on."""
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.inference.loop import CONVERGED, DEGENERATE, FAILED, RUNNING, Runs, Stopping
+from emvb.inference.states import States
+
+#: Runs whose F differ by less than this many nats have found the same optimum.
+AGREEMENT = 0.01
+
+_TRIAL_ITERATIONS = 6
+
+
+def race(states: States, starts: Array, stopping: Stopping, bar: float = -np.inf) -> Runs:
+    """Advance the runs that could still win, and beat `bar`, until all of those have finished.
+
+    The choice is made afresh each round, so if the leader collapses, those behind it resume.
+    """
+    runs = Runs(states, starts, stopping)
+    if len(starts) == 1:
+        runs.complete()
+    while len(hopeful := _hopeful(runs, bar)):
+        runs.advance(hopeful)
+    return runs
+
+
+def standings(runs: Runs) -> Array:
+    """F for each run that may win, and −∞ for the others."""
+    return np.where((runs.status == DEGENERATE) | (runs.status == FAILED), -np.inf, runs.value)
+
+
+def _hopeful(runs: Runs, bar: float) -> Array:
+    """The unfinished runs on trial, near enough to the lead, or gaining fast enough to reach it."""
+    standing = standings(runs)
+    order = np.argsort(-standing, kind="stable")
+    ranks = np.empty(len(order))
+    ranks[order] = np.cumsum(np.diff(standing[order], prepend=np.inf) < -AGREEMENT)
+    # The field halves each time a run's age doubles.
+    places = np.maximum(len(order) * _TRIAL_ITERATIONS / 2 / np.maximum(runs.iterations, 1), 3)
+    # A run on a plateau gains slowly before it gains fast, hence the generous horizon.
+    reach = standing + np.maximum(runs.iterations, 30) * runs.progress + _patience(runs)
+    alive = (ranks <= places) & (reach >= max(standing.max(), bar))
+    return np.flatnonzero(
+        (runs.status == RUNNING) & (alive | (runs.iterations < _TRIAL_ITERATIONS))
+    )
+
+
+def _patience(runs: Runs) -> Array:
+    """How many nats a run may trail, whatever its recent progress. It fades with age."""
+    return 60 / np.maximum(runs.iterations, 1)
+
+
+def winner(runs: Runs) -> int:
+    """The best sound run; failing that, the degenerate one that went least far."""
+    standing = standings(runs)
+    if np.isfinite(standing.max()):
+        # Among runs that tie to rounding, one that converged; and never by the last digit.
+        tied = standing >= standing.max() - 1e-7 - 1e-13 * abs(standing.max())
+        return int(np.argmax(tied * (1 + (runs.status == CONVERGED) + (runs.status != RUNNING))))
+    return int(np.argmin(np.where(np.isfinite(runs.value), runs.value, np.inf)))
