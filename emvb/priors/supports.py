@@ -197,7 +197,7 @@ class Simplex(Support):
         return bool((values >= 0).all()) and np.allclose(values.sum(axis=-1), 1, rtol=1e-12)
 
     def margin(self, values: Array, unit: Array) -> Array:
-        return values
+        return np.minimum(values, 1 - values) if self.size else values
 
     def interior(self, values: Array, unit: Array) -> Array:
         return np.maximum(values, _EDGE)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from emvb.models.joint import Joint
     from emvb.results.fit import Fit
 
+BOUNDARY = "on the boundary"
 _MOST_SHOWN = 60
 
 
@@ -63,7 +64,7 @@ def entries(fit: "Fit") -> Iterator[Entry]:
         if fit.joint.blocks[block].role is Role.FIXED:
             note = "fixed"
         elif known and known.boundary[block][index]:
-            note = "on the boundary"
+            note = BOUNDARY
         elif fit.posterior_sd and fit.joint.blocks[block].role is Role.MAXIMUM:
             note = "point estimate"
         sd = deviations[block][index] if deviations and not note else np.nan
