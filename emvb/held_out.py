@@ -111,18 +111,20 @@ class HeldOut:
     notes: tuple[str, ...]
 
     @property
+    def _finite(self) -> list[str]:
+        return [name for name, score in self.scores.items() if np.isfinite(score.densities).all()]
+
+    @property
     def best(self) -> str | None:
         """The method with the highest finite total."""
-        totals = {name: score.total.value for name, score in self.scores.items()}
-        finite = [name for name, total in totals.items() if math.isfinite(total)]
-        return max(finite, key=totals.__getitem__, default=None)
+        return max(self._finite, key=lambda name: self.scores[name].total.value, default=None)
 
     @property
     def differences(self) -> dict[str, Total]:
-        """Each other method's score minus the best's."""
+        """Each other finite total minus the best."""
         if (best := self.best) is None:
             return {}
-        return {n: s.minus(self.scores[best]) for n, s in self.scores.items() if n != best}
+        return {n: self.scores[n].minus(self.scores[best]) for n in self._finite if n != best}
 
     def to_dict(self) -> dict[str, Any]:
         names = ("n", "folds", "scheme", "scores", "best", "differences", "notes")

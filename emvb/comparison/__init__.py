@@ -90,7 +90,8 @@ def _fit_all(
         except Exception as error:  # Whatever stops one method must not lose the others.
             errors[name] = error
     if not fits:
-        raise errors[methods[0]]
+        # The first is usually EM's, whose advice to try a prior has then already been taken.
+        raise errors[methods[-1]]
     return fits, {name: describe(error) for name, error in errors.items()}
 
 

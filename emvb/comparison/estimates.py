@@ -41,11 +41,12 @@ def _orders(problem: Problem, fits: Mapping[str, Fit], reference: str | None) ->
     """Each fit is sorted by its first column's means, which may tie. Claims on rows do not."""
     if reference is None:
         return dict.fromkeys(fits, np.arange(problem.model.k))
-    rows = witness(Sweep(problem.joint(), problem.condensed, problem.threads))
+    joint = problem.joint()
+    rows = witness(Sweep(joint, problem.condensed, problem.threads))
     claims = {name: np.nan_to_num(rows.marginals(f.predictor.centre)) for name, f in fits.items()}
     target = claims[reference][0] / rows.data.frequencies()
-    orders = {name: best_orders(own, target, rows.joint.classes)[0] for name, own in claims.items()}
-    return orders | {reference: np.arange(problem.model.k)}
+    orders = {name: best_orders(own, target, joint.classes)[0] for name, own in claims.items()}
+    return orders | {reference: np.arange(joint.k)}
 
 
 def _reordered(fit: Fit, order: Array) -> Fit:
@@ -62,10 +63,10 @@ def _column(fit: Fit, free: list[Place]) -> Column:
     by_name = dict(zip(places(fit.joint), entries(fit), strict=True))
     own = [by_name[place] for place in free]
     value, sd = np.array([(entry.estimate, entry.sd) for entry in own]).reshape(-1, 2).T
-    known = fit.quick_information
+    known, sd = fit.quick_information, np.where(np.isfinite(sd), sd, np.nan)
     ends = np.full((2, len(free)), np.nan)
     if fit.posterior_sd and free:
-        ends = np.where(np.isnan(sd), np.nan, gather(_quantiles(fit)))
+        ends = np.where([bool(entry.note) for entry in own], np.nan, gather(_quantiles(fit)))
     elif known:
         for index, place in enumerate(free):
             support = fit.joint.blocks[place.block].support

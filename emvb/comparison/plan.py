@@ -23,12 +23,12 @@ def seconds(problem: Problem, method: str) -> float:
     """Roughly how long a fit takes on one core, from its number of passes over the data."""
     size, data = problem.joint().size, problem.condensed
     passes = {
-        "advi": 10_000 + 100 * size,
-        "fullrank-advi": 10_000 + 20 * size**2,
+        "advi": 8_000 + 150 * size,
+        "fullrank-advi": 8_000 + 12 * size**2,
         "nuts": 20_000,
     }.get(method, 200)
     # Forward-backward and the integration of missing cells each cost several plain passes.
-    burden = (4 if problem.model.sequential else 1) * (3 if data.missing else 1)
+    burden = (4 if problem.model.sequential else 1) * (4 if data.missing else 1)
     return 1e-9 * passes * burden * Sweep(problem.joint(), data).work
 
 
@@ -52,8 +52,8 @@ def _against(problem: Problem, name: str) -> str | None:
         return reason
     if METHODS[name].role is None and seconds(problem, name) > FIT_SECONDS:
         return (
-            f"it would take minutes for {problem.joint().size:,} parameters on "
-            f"{len(problem.data):,} rows; name it in `methods` to run it anyway"
+            f"{problem.joint().size:,} parameters on {len(problem.data):,} rows would take "
+            "minutes; a method that is named in `methods` runs regardless"
         )
     return None
 
@@ -64,15 +64,13 @@ def choose_held_out(
     """The methods to cross-validate, the most rows to use, and why any method is not among them."""
     rows, reasons = min(len(problem.data), MOST_ROWS), {}
     fewest = min(rows, max(_FEWEST_ROWS, 10 * problem.joint().size))
-    # Tallied rows cost the same however many there were.
-    tallied = len(problem.condensed) < len(problem.data)
     for name in methods:
         affordable = len(problem.condensed) * HELD_OUT_SECONDS / (folds * seconds(problem, name))
         if problem.model.only_method:
             reasons[name] = f"{problem.model.name} gives clusters, not a predictive density"
         elif name == "stock-advi":
             reasons[name] = "PyMC would have to compile and run it again for every fold"
-        elif METHODS[name].role is not None or (tallied and affordable >= len(problem.condensed)):
+        elif METHODS[name].role is not None or affordable >= len(problem.condensed):
             continue
         elif affordable < fewest:
             reasons[name] = "refitting it for every fold would take minutes"

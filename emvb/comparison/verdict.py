@@ -8,20 +8,19 @@ from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.methods import EVIDENCE, METHODS
 from emvb.report import Finding, Results, Tone, Verdict
 from emvb.report.tables import by_target
-from emvb.report.words import listed, nats, sentence
+from emvb.report.words import listed, nats, percent, sentence
+from emvb.results.display import BOUNDARY
 
 #: Estimates agree if none is further than this many standard deviations from the other's.
 AGREEMENT = 1.0
 #: An sd is too narrow below this share of the yardstick's, and wider above its inverse.
 NARROW = 0.8
 
-FITS, ESTIMATES, INTERVALS, PREDICTION, BOUNDS = (
-    "Fits",
-    "Estimates",
-    "Intervals",
-    "Prediction",
-    "Bounds",
-)
+FITS = "Fits"
+ESTIMATES = "Estimates"
+INTERVALS = "Intervals"
+PREDICTION = "Prediction"
+BOUNDS = "Bounds"
 
 
 def trouble(results: Results) -> Iterator[Finding]:
@@ -68,7 +67,7 @@ def _flaw_of_em(results: Results) -> str | None:
     lengths = results.problem.data.lengths
     excused = "initial[" if lengths is None or len(lengths) == 1 else ()
     notes = zip(results.estimates.names, results.estimates.methods["em"].notes, strict=True)
-    edge = [name for name, note in notes if note and not name.startswith(excused)]
+    edge = [name for name, note in notes if note == BOUNDARY and not name.startswith(excused)]
     if not edge:
         return None
     which = f"{edge[0]} is" if len(edge) == 1 else f"{edge[0]} and {len(edge) - 1} more are"
@@ -85,10 +84,11 @@ def agreement(results: Results) -> Iterator[Finding]:
     own, theirs = found.methods[base], [found.methods[name] for name in others]
     spread = np.fmax(own.sd, [column.sd for column in theirs])
     gaps = np.abs([column.value - own.value for column in theirs])
-    distances = gaps / np.where((spread > 0) & ~_on_edge(own.notes), spread, np.nan)
+    inside = np.array(own.notes) != BOUNDARY
+    distances = gaps / np.where((spread > 0) & inside, spread, np.nan)
     if np.isnan(distances).all():
         return
-    method, place = np.unravel_index(np.nanargmax(distances), distances.shape)
+    method, place = divmod(int(np.nanargmax(distances)), len(found.names))
     worst, where = distances[method, place], f"{found.names[place]} under {others[method]}"
     if worst <= AGREEMENT:
         text = (
@@ -105,10 +105,6 @@ def agreement(results: Results) -> Iterator[Finding]:
     yield Finding(ESTIMATES, Tone.CAUTION, text)
 
 
-def _on_edge(notes: object) -> np.ndarray:
-    return np.asarray(notes) == "on the boundary"
-
-
 def widths(results: Results) -> Iterator[Finding]:
     """Each approximate posterior's sds as shares of the yardstick's."""
     found = results.estimates
@@ -116,7 +112,8 @@ def widths(results: Results) -> Iterator[Finding]:
     if not approximate:
         return
     if not found.yardstick:
-        text = "There are no standard errors to check the posteriors' widths against; run nuts."
+        remedy = "" if "nuts" in results.explain.unavailable else "; a converged nuts would serve"
+        text = f"There are no standard errors to check the posteriors' widths against{remedy}."
         yield Finding(INTERVALS, Tone.NEUTRAL, text)
         return
     truth = found.methods[found.yardstick].sd
@@ -130,16 +127,17 @@ def widths(results: Results) -> Iterator[Finding]:
             sound[name] = least, np.nanmax(ratios)
             continue
         text = (
-            f"{name}'s are too narrow against {against} for {(ratios < NARROW).sum():,} of "
-            f"{np.isfinite(ratios).sum():,} parameters: its sd is {least:.0%} as large for "
-            f"{found.names[np.nanargmin(ratios)]}, and {np.nanmedian(ratios):.0%} at the median."
+            f"{name}'s intervals are too narrow for {(ratios < NARROW).sum():,} of "
+            f"{np.isfinite(ratios).sum():,} parameters. Its sds are typically "
+            f"{percent(np.nanmedian(ratios))} of {against}, and only {percent(least)} for "
+            f"{found.names[int(np.nanargmin(ratios))]}."
         )
         yield Finding(INTERVALS, Tone.CAUTION, text)
     if sound:
         low, high = np.min(list(sound.values())), np.max(list(sound.values()))
         text = (
-            f"Those of {listed(sound)} are not too narrow: their sds are {low:.0%} to {high:.0%} "
-            f"of {against}."
+            f"The intervals of {listed(sound)} are not too narrow: their sds are {low:.0%} to "
+            f"{high:.0%} of {against}."
         )
         yield Finding(INTERVALS, Tone.GOOD if high <= 1 / NARROW else Tone.NEUTRAL, text)
 
@@ -152,16 +150,17 @@ def prediction(results: Results) -> Iterator[Finding]:
         if not np.isfinite(score.total.value):
             text = f"{name} has no finite held-out total: {'; '.join(score.notes)}"
             yield Finding(PREDICTION, Tone.CAUTION, sentence(text))
-    gaps = {name: gap for name, gap in held.differences.items() if gap.n == held.n}
+    gaps = held.differences
     if behind := {name: gap for name, gap in gaps.items() if gap.is_clear}:
         losses = listed(f"{name} by {nats(-gap.value, gap.se, 1)}" for name, gap in behind.items())
         text = f"On held-out data {held.best} beats {losses} nats, beyond the paired error."
         yield Finding(PREDICTION, Tone.CAUTION, text)
     elif gaps:
         last, gap = min(gaps.items(), key=lambda item: item[1].value)
+        why = "too small to matter" if -gap.value > gap.margin else "within its paired error"
         text = (
             f"No method predicts held-out data clearly better: the widest gap, {held.best} over "
-            f"{last}, is {nats(-gap.value, gap.se)} nats in {held.n:,.10g} observations."
+            f"{last}, is {why} ({nats(-gap.value, gap.se)} nats in {held.n:,.10g} observations)."
         )
         yield Finding(PREDICTION, Tone.GOOD, text)
 
@@ -218,8 +217,8 @@ def _headline(results: Results) -> str:
     if _flaw_of_em(results):
         return "The methods agree where EM has standard errors, but it lacks some."
     held = results.held_out
-    tested = held and "em" in held.scores and np.isfinite(held.scores["em"].total.value)
-    alike = " and predict no better" if held and tested and held.differences else ""
+    tested = held and held.differences and "em" in (held.best, *held.differences)
+    alike = " and predict no better" if tested else ""
     return f"EM is enough here: the Bayesian fits reach the same estimates{alike}.{caveat}"
 
 
@@ -230,5 +229,5 @@ def _shortfall_of_em(results: Results) -> str | None:
         return None
     if held.scores["em"].impossible:
         return "it gives some held-out observations no probability at all"
-    gap = held.differences["em"]
-    return f"{held.best} predicts held-out data better" if gap.is_clear and gap.value < 0 else None
+    beaten = "em" in held.differences and held.differences["em"].is_clear
+    return f"{held.best} predicts held-out data better" if beaten else None

@@ -26,7 +26,7 @@ def densities(results: Results) -> Iterator[Block]:
     caption = "The observed cells of each column, in grey."
     if methods:
         caption += " Over them, each method's predictive distribution; these often coincide."
-        if problem.model.k > 1 and any(len(a.points) > 3 and not a.levels for a in axes.values()):
+        if problem.model.k > 1 and not all(axis.categories for axis in axes.values()):
             caption += f" Thin lines are {results.estimates.reference}'s components."
     if not all(can_score(problem, [axis]) for axis in axes.values()):
         caption += " Multinomial curves come from simulated rows that all have one total."
@@ -64,7 +64,7 @@ def _pair(results: Results, continuous: list[str]) -> Iterator[Block]:
             "Contours enclose {:.0%} and {:.0%} of each predictive density.".format(*MASSES)
         )
     if len(continuous) > 2:
-        remarks.append("This is the pair of columns that best tells the components apart.")
+        remarks.append("These are the two columns in which the components differ most.")
     if len(data) > MOST_DOTS:
         remarks.append(f"The dots are a random {MOST_DOTS:,} rows.")
     if data.missing:
@@ -73,9 +73,8 @@ def _pair(results: Results, continuous: list[str]) -> Iterator[Block]:
 
 
 def _profiles(results: Results, axes: list[Axis]) -> Iterator[Block]:
-    levels = [(axis, level) for axis in axes for level in range(len(axis.levels))]
-    binary = [a for a in axes if a.discrete and not a.levels and a.points.tolist() == [0, 1]]
-    levels += [(axis, 1) for axis in binary if can_score(results.problem, [axis])]
+    scorable = (axis for axis in axes if can_score(results.problem, [axis]))
+    levels = [(axis, level) for axis in scorable for level in range(len(axis.categories))]
     if results.reference and (shown := levels[:_MOST_PROFILE_ROWS]):
         draw = partial(plots.profiles, fit=results.reference, levels=shown)
         plot = Plot("Profiles of the components", draw, (plots.PANEL[0], 0.9 + 0.2 * len(shown)))

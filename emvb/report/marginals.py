@@ -26,7 +26,7 @@ class Axis:
     """One column, laid out for plotting.
 
     Attributes:
-        levels: Its categories, if it has them.
+        categories: Its levels' names, if it has levels or is binary.
         discrete: Whether the model gives its values probabilities and not densities.
         edges: The histogram's bins.
         heights: The observed density in each bin, by weight.
@@ -36,7 +36,7 @@ class Axis:
 
     index: int
     name: str
-    levels: tuple[str, ...]
+    categories: tuple[str, ...]
     discrete: bool
     edges: Array
     heights: Array
@@ -50,7 +50,8 @@ class Axis:
         values, weights = column[seen := ~np.isnan(column)], data.frequencies()[seen]
         whole = bool((values == np.round(values)).all())
         discrete = family.domain.discrete or (whole and isinstance(family, Custom))
-        levels = data.levels.get(name, ())
+        binary = family.domain.discrete and values.max() == 1
+        levels = data.levels.get(name, ("0", "1") if binary else ())
         low, high = (0, len(levels) - 1) if levels else _span(values, weights)
         bins = int(np.clip(1.5 * np.sqrt(weights.sum()), 8, _MOST_BINS))
         if whole:  # Every bin must hold the same number of possible values.

@@ -65,14 +65,14 @@ def bounds(results: Results) -> Iterator[Block]:
 def held_out(results: Results) -> Iterator[Block]:
     if not (held := results.held_out):
         return
-    errors = ", taken over stretches of time" if results.problem.model.sequential else ""
+    serial = " Errors allow for dependence in time." if results.problem.model.sequential else ""
     yield (
-        f"Log predictive density in nats, higher being better, of {held.n:,.10g} observations "
-        f"held out by {held.scheme}. Each method is refitted, default priors included, without "
-        f"them. All score the same rows, so differences have small paired standard errors{errors}."
+        f"Log predictive density, in nats, of {held.n:,.10g} held-out observations "
+        f"({held.scheme}). Higher is better. Each method is refitted without them, default priors "
+        f"included. All score the same rows, so judge a difference by its paired error.{serial}"
     )
     yield tables.held_out(results)
-    if count := sum(gap.n == held.n for gap in held.differences.values()):
+    if count := len(held.differences):
         draw, size = partial(plots.differences, held=held), (plots.PANEL[0], 0.8 + 0.3 * count)
         caption = "Paired differences with 95% intervals. One that crosses 0 may be noise."
         yield Gallery([Plot("Held-out differences from the best method", draw, size)], caption)
@@ -110,7 +110,7 @@ def staircase(results: Results) -> Iterator[Block]:
     )
     draw = partial(plots.staircase, steps=results.staircase)
     caption = "Plain EM from a deliberately rough start. This run is apart from the fits above."
-    yield Gallery([Plot("F and the likelihood at each half step", draw, (6.0, 3.2))], caption)
+    yield Gallery([Plot("F and the likelihood at each half step", draw)], caption)
 
 
 def record(results: Results) -> Iterator[Block]:

@@ -10,7 +10,7 @@ from emvb.report.words import greek, nats
 from emvb.results import Fit
 from emvb.tables import Grid, number
 
-MOST_PARAMETERS = 60
+MOST_PARAMETERS = 40
 _MOST_NUMBERS = 16
 
 
@@ -22,7 +22,7 @@ def overview(results: Results) -> Grid:
         (
             name,
             fit.status,
-            _relation(fit),
+            objective_name(fit),
             nats(fit.objective.value, fit.elbo_se) if fit.usable else "–",
             nats(scores[name].total.value) if name in scores else "–",
             behind.get(name, "–"),
@@ -30,12 +30,12 @@ def overview(results: Results) -> Grid:
         )
         for name, fit in results.fits.items()
     ]
-    rows += [(name, "failed", *"–" * 5) for name in results.errors]
+    rows += [(name, "failed", "–", "–", "–", "–", "–") for name in results.errors]
     header = ("method", "status", "objective", "nats", "held-out", "against best", "seconds")
     return Grid(header, rows, left=3)
 
 
-def _relation(fit: Fit) -> str:
+def objective_name(fit: Fit) -> str:
     target, exact = fit.objective.target, fit.objective.kind == "exact"
     return "–" if target is None else greek(target if exact else f"bound on {target}")
 
@@ -43,20 +43,20 @@ def _relation(fit: Fit) -> str:
 def _behind_best(results: Results) -> dict[str, str]:
     if not (held := results.held_out) or not held.best:
         return {}
-    whole = {name: gap for name, gap in held.differences.items() if gap.n == held.n}
-    return {held.best: "best"} | {name: nats(gap.value, gap.se) for name, gap in whole.items()}
+    gaps = {name: nats(gap.value, gap.se) for name, gap in held.differences.items()}
+    return {held.best: "best"} | gaps
 
 
 def tractability(results: Results) -> Grid:
     verdicts = {
-        "p(z | x; θ), which EM needs": results.explain.latent,
-        "p(z, θ | x), which Bayes needs": results.explain.posterior,
+        "p(z | x; θ)\nwhat EM needs": results.explain.latent,
+        "p(z, θ | x)\nwhat Bayes needs": results.explain.posterior,
     }
-    rows = [
-        (name, "yes" if each.tractable else "no", f"{each.route}\n{each.reason}", each.cost)
-        for name, each in verdicts.items()
-    ]
-    return Grid(("distribution", "tractable", "route", "cost"), rows, left=4)
+    rows = []
+    for name, each in verdicts.items():
+        answer = f"Yes, by {each.route}, in" if each.tractable else f"No: {each.route} short of"
+        rows.append((name, f"{answer} {each.cost}.\nWhy: {each.reason}."))
+    return Grid(("distribution", "tractable?"), rows, left=2)
 
 
 def estimates(results: Results, most: int = MOST_PARAMETERS, intervals: bool = True) -> Grid:
@@ -90,9 +90,9 @@ def _estimate(column: Column, index: int, interval: bool) -> str:
     value, low, high = (number(x[index], sd) for x in (column.value, column.low, column.high))
     if note := column.notes[index]:
         return f"{value}\n{note}" if interval else f"{value} ({note})"
-    if not sd > 0:
-        return value
-    return f"{value} ± {float(f'{sd:.2g}'):g}" + (f"\n{low} to {high}" if interval else "")
+    spread = f" ± {float(f'{sd:.2g}'):g}" if sd > 0 else ""
+    ends = f"\n{low} to {high}" if interval and column.low[index] < column.high[index] else ""
+    return value + spread + ends
 
 
 def bounds(results: Results) -> Grid:
@@ -154,11 +154,18 @@ def timings(results: Results) -> Grid:
 
 def convergence(results: Results) -> Grid:
     rows = [
-        (name, fit.status, _checks(fit), f"{fit.iterations:,}")
+        (name, f"{fit.status} after {fit.iterations:,} {step_name(fit)}s\n{_checks(fit)}")
         for name, fit in results.fits.items()
     ]
-    rows += [(name, "failed", error, "–") for name, error in results.errors.items()]
-    return Grid(("method", "status", "checks", "steps"), rows, left=3)
+    rows += [(name, f"failed\n{error}") for name, error in results.errors.items()]
+    return Grid(("method", "status"), rows, left=2)
+
+
+def step_name(fit: Fit) -> str:
+    """What `Fit.iterations` counts."""
+    if METHODS[fit.method].role is not None:
+        return "iteration"
+    return "draw" if fit.method == "nuts" else "gradient"
 
 
 def _checks(fit: Fit) -> str:
@@ -166,7 +173,7 @@ def _checks(fit: Fit) -> str:
         aside = f"; {starts.degenerate} degenerate" if starts.degenerate else ""
         moves = f"; {starts.moves} split-and-merge move(s)" if starts.moves else ""
         return f"{starts.agreed} of {starts.tried} starts reached this optimum{aside}{moves}"
-    return ", ".join(f"{key} {value:.4g}" for key, value in fit.diagnostics.items()) or "–"
+    return ", ".join(f"{key} {value:.4g}" for key, value in fit.diagnostics.items())
 
 
 def priors(results: Results) -> Grid:

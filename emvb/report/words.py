@@ -22,7 +22,13 @@ def nats(value: float | None, se: float | None = None, digits: int = 2) -> str:
     if math.isinf(value):
         return "−∞" if value < 0 else "∞"
     style = f"z,.{digits}f" if abs(value) < 1e12 else ".3g"
-    return f"{value:{style}}" + (f" ± {se:{style}}" if se and math.isfinite(se) else "")
+    if not (se and math.isfinite(se)):
+        return f"{value:{style}}"
+    return f"{value:{style}} ± {se:{style if se >= 10**-digits else '.1g'}}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else f"{100 * share:.1g}%"
 
 
 def greek(formula: str) -> str:

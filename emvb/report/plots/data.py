@@ -39,9 +39,10 @@ def marginal(axes: Axes, results: Results, column: str) -> None:
     """One column's histogram under each method's predictive, and the reference's components."""
     axis = Axis.of(results.problem, column)
     parts = {name: shares(f, results.problem, axis) for name, f in with_densities(results).items()}
-    (_bars if axis.levels or (axis.discrete and len(axis.points) <= 3) else _curves)(
-        axes, axis, parts, results.estimates.reference
-    )
+    if axis.categories:
+        _bars(axes, axis, parts)
+    else:
+        _curves(axes, axis, parts, results.estimates.reference)
     beyond = f" ({axis.outside:,.10g} far off the plot)" if axis.outside else ""
     axes.set(xlabel=shortened(column) + beyond, ylabel="share" if axis.discrete else "density")
 
@@ -65,9 +66,9 @@ def _curves(axes: Axes, axis: Axis, parts: dict[str, Array], reference: str | No
     axes.locator_params(axis="x", nbins=6, integer=axis.discrete)
 
 
-def _bars(axes: Axes, axis: Axis, parts: dict[str, Array], reference: str | None) -> None:
-    names = axis.levels or [f"{point:g}" for point in axis.points]
-    shown = np.sort(np.argsort(-axis.heights[: len(names)], kind="stable")[:_MOST_LEVELS])
+def _bars(axes: Axes, axis: Axis, parts: dict[str, Array]) -> None:
+    names = axis.categories
+    shown = np.sort(np.argsort(-axis.heights, kind="stable")[:_MOST_LEVELS])
     x = np.arange(len(shown))
     axes.bar(x, axis.heights[shown], color=FAINT)
     for place, (name, part) in enumerate(parts.items()):
@@ -75,7 +76,7 @@ def _bars(axes: Axes, axis: Axis, parts: dict[str, Array], reference: str | None
         axes.plot(x + offset, part.sum(axis=0)[shown], **LOOKS[name].dot)
     labels = [shortened(names[level], 14) for level in shown]
     crowded = len(labels) * max(map(len, labels)) > 40
-    axes.set_xticks(x, labels, **{"rotation": 40, "ha": "right"} if crowded else {})
+    axes.set_xticks(x, labels, rotation=40 * crowded, ha="right" if crowded else "center")
     if len(shown) < len(names):
         axes.set_title(f"the commonest {len(shown)} of {len(names)} levels")
 
@@ -86,7 +87,7 @@ def profiles(axes: Axes, fit: Fit, levels: Sequence[tuple[Axis, int]]) -> None:
     joint = {axis: scored(fit, [axis], axis.points[None]) for axis in columns}
     with numerics():
         table = np.array([joint[axis][:, at] / joint[axis].sum(axis=1) for axis, at in levels])
-    names = [f"{axis.name} = {axis.levels[at] if axis.levels else at}" for axis, at in levels]
+    names = [f"{axis.name} = {axis.categories[at]}" for axis, at in levels]
     probability_grid(axes, table, names)
     axes.set(xlabel="component", title=f"Profiles by {fit.method}")
 
@@ -95,7 +96,7 @@ def contours(axes: Axes, results: Results, columns: Sequence[str]) -> None:
     """Two continuous columns under each method's contours."""
     pair = [Axis.of(results.problem, name) for name in columns]
     _scatter(axes, typical_rows(results.problem.data, MOST_DOTS), pair, color=SOFT, alpha=0.45)
-    x, y = np.meshgrid(*(np.linspace(*axis.points[[0, -1]], _MESH) for axis in pair))
+    x, y = np.meshgrid(*(np.linspace(axis.points[0], axis.points[-1], _MESH) for axis in pair))
     for name, fit in with_densities(results).items():
         density = scored(fit, pair, np.array([x.ravel(), y.ravel()])).sum(axis=0)
         ranked = np.sort(density)[::-1]
@@ -126,8 +127,9 @@ def clusters(axes: Axes, results: Results, columns: Sequence[str]) -> None:
 
 
 def _scatter(axes: Axes, rows: Data, pair: list[Axis], **style: Any) -> None:
-    weights = rows.frequencies()
-    area = (9 if len(rows) < 1000 else 4) * np.clip(weights / weights.mean(), 0.2, 12)
+    area: Any = 9 if len(rows) < 1000 else 4
+    if rows.weights is not None:
+        area *= np.clip(rows.weights / rows.weights.mean(), 0.2, 12)
     x, y = (rows.values[:, axis.index] for axis in pair)
     axes.scatter(x, y, s=area, linewidths=0, rasterized=len(rows) > 300, **style)
     across, up = (

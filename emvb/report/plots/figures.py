@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from emvb.held_out import HeldOut
-from emvb.methods import METHODS
 from emvb.report.plots.style import FAINT, INK, LOOKS, SOFT
 from emvb.report.results import Results
-from emvb.report.words import greek, shortened
+from emvb.report.tables import objective_name, step_name
+from emvb.report.words import shortened
 from emvb.results import Fit
 from emvb.stepwise import HalfStep
 
@@ -34,7 +34,8 @@ def intervals(axes: Axes, results: Results, parameters: Sequence[int]) -> None:
     for row in rows[::2]:
         axes.axhspan(row - 0.5, row + 0.5, color=FAINT, alpha=0.35, linewidth=0, zorder=0)
     axes.axvline(0, color=SOFT, linewidth=0.6, zorder=1)
-    names = [shortened(estimates.names[index], 44).replace("[", "\n[", 1) for index in which]
+    parts = (estimates.names[index].partition("[") for index in which)
+    names = [f"{shortened(block, 24)}\n[{shortened(place, 26)}" for block, _, place in parts]
     axes.set_yticks(rows, names, fontsize=8.5)
     axes.tick_params(axis="y", length=0, labelcolor=INK)
     axes.set(xlim=(-1.05 * reach, 1.05 * reach), ylim=(len(rows) - 0.5, -0.5))
@@ -43,7 +44,7 @@ def intervals(axes: Axes, results: Results, parameters: Sequence[int]) -> None:
 
 def differences(axes: Axes, held: HeldOut) -> None:
     """Each method's held-out total minus the best's, with a paired 95% interval."""
-    gaps = {name: gap for name, gap in held.differences.items() if gap.n == held.n}
+    gaps = held.differences
     for row, (name, gap) in enumerate(gaps.items()):
         axes.hlines(row, gap.value - gap.margin, gap.value + gap.margin, color=LOOKS[name].colour)
         axes.plot(gap.value, row, **LOOKS[name].dot)
@@ -57,13 +58,9 @@ def history(axes: Axes, fit: Fit) -> None:
     points = fit.history[np.isfinite(fit.history[:, 1])]
     if len(points) > _MOST_POINTS:
         points = points[np.linspace(0, len(points) - 1, _MOST_POINTS).astype(int)]
-    look, own_loop = LOOKS[fit.method], METHODS[fit.method].role is not None
+    look = LOOKS[fit.method]
     axes.plot(*points.T, color=look.colour, marker=look.marker if len(points) < 40 else "")
-    exact = fit.objective.kind == "exact"
-    axes.set_title(
-        f"{fit.method}: {'' if exact else 'bound on '}{greek(fit.objective.target or '')}"
-    )
-    axes.set_xlabel("iteration" if own_loop else "gradient")
+    axes.set(title=f"{fit.method}: {objective_name(fit)}", xlabel=step_name(fit))
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     axes.locator_params(axis="y", nbins=4)

@@ -51,7 +51,7 @@ class Look:
     def outline(self) -> str:
         """The marker, likewise."""
         marker = MarkerStyle(self.marker)
-        points = marker.get_transform().transform(marker.get_path().vertices[:-1])
+        points = marker.get_transform().transform(marker.get_path().vertices)[:-1]
         return "M" + "L".join(f"{x:.2f} {y:.2f}" for x, y in points) + "Z"
 
 
@@ -112,7 +112,7 @@ def svg(figure: Figure, name: str) -> str:
     """An <svg> element to put inline. `name` keeps its ids apart from other figures' on a page."""
     buffer = StringIO()
     with matplotlib.rc_context({"svg.hashsalt": ascii(name)}):
-        figure.savefig(buffer, format="svg")
+        figure.savefig(buffer, format="svg", transparent=True)
     width, height = 72 * figure.get_size_inches()
     body = buffer.getvalue().partition("</defs>")[2]
     # Text is escaped, so only real tags can match. Groups' ids would repeat in every figure.
