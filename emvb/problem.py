@@ -9,7 +9,7 @@ import numpy as np
 
 from emvb.data import Data
 from emvb.data.profile import Profile
-from emvb.errors import InputError, require_count
+from emvb.errors import InputError, require_count, require_keywords
 from emvb.inference.density import Density
 from emvb.inference.sweep import Sweep, numerics
 from emvb.models import Model, Spec
@@ -32,14 +32,13 @@ class Problem:
         cls, model: Model | Spec, source: Any, threads: int | None = None, **roles: Any
     ) -> "Problem":
         """Read and check the data. `roles` are `columns`, `weights`, `sequence` and `labels`."""
-        if not isinstance(model, Model | Spec):
+        spec = model if isinstance(model, Spec) else Spec(model)
+        if not isinstance(spec.model, Model):
             raise InputError(
                 "the first argument must be a model, such as emvb.Mixture(emvb.Gaussian(), k=2), "
-                f"not a {type(model).__name__}"
+                f"not a {type(spec.model).__name__}"
             )
-        if unknown := set(roles) - {"columns", "weights", "sequence", "labels"}:
-            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-        spec = model if isinstance(model, Spec) else Spec(model)
+        require_keywords(roles, ("columns", "weights", "sequence", "labels"))
         roles = spec.roles | {key: value for key, value in roles.items() if value is not None}
         threads = None if threads is None else require_count("threads", threads, most=1024)
         with numerics():

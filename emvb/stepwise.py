@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import entr, xlogy
 
 from emvb.arrays import Array, Parameters
-from emvb.errors import InputError
+from emvb.errors import InputError, require_named, require_seed
 from emvb.inference.em import Ascent
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
@@ -84,8 +84,8 @@ class EM:
     @numerics()
     def start(self, seed: int | None = 0) -> Parameters:
         """A θ from a k-means++ partition of the rows."""
-        states = States(Ascent(self._sweep))
-        return self._public(states.unpack(Starts(states, np.random.default_rng(seed)).fresh(1)))
+        states, rng = States(Ascent(self._sweep)), np.random.default_rng(require_seed(seed))
+        return self._public(states.unpack(Starts(states, rng).fresh(1)))
 
     @numerics()
     def e_step(self, theta: Theta) -> Assignment:
@@ -163,6 +163,7 @@ class EM:
         return steps, new
 
     def _points(self, theta: Theta) -> Beliefs:
+        require_named("theta", theta)
         if lacking := [name for name in self._joint.free if name not in theta]:
             raise InputError(f"theta lacks {', '.join(lacking)}")
         return read_points(self._joint.blocks, theta)
@@ -172,7 +173,11 @@ class EM:
 
     def _marginals(self, q: Assignment) -> Array:
         """(k, rows), checked."""
-        marginals, shape = np.asarray(q, dtype=float), (len(self.data), self._joint.k)
+        shape = len(self.data), self._joint.k
+        try:
+            marginals = np.asarray(q, dtype=float)
+        except (TypeError, ValueError):
+            raise InputError(f"q must be numbers of shape {shape}") from None
         if marginals.shape != shape:
             raise InputError(f"q must have shape {shape}, not {marginals.shape}")
         if not ((marginals >= 0).all() and np.allclose(marginals.sum(axis=1), 1, atol=1e-8)):

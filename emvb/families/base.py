@@ -32,7 +32,13 @@ class Domain(NamedTuple):
 REALS = Domain("any real number")
 POSITIVES = Domain("numbers greater than 0", lambda x: x > 0)
 NON_NEGATIVES = Domain("numbers from 0 up", lambda x: x >= 0)
-COUNTS = Domain("whole numbers 0, 1, 2, ...", lambda x: (x >= 0) & (x == np.floor(x)), True)
+#: Past this count, ln x! is so large that rounding spoils the density.
+MOST_COUNT = 10**10
+COUNTS = Domain(
+    "whole numbers 0, 1, 2, ... up to 10^10",
+    lambda x: (x >= 0) & (x <= MOST_COUNT) & (x == np.floor(x)),
+    discrete=True,
+)
 
 
 class Scores(NamedTuple):

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real as Number
 from typing import Any, ClassVar
 
 import numpy as np
 
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
-from emvb.errors import InputError
+from emvb.errors import InputError, require_named
 from emvb.families.base import PER_COLUMN
 from emvb.families.newton import climb_cells, differentiate
 from emvb.families.tabulated import Histogram, Tabulated
@@ -52,7 +53,11 @@ class Custom(Tabulated):
     name: ClassVar[str] = "custom"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "parameters", FrozenMap(self.parameters))
+        optional = [function for function in (self.start, self.quantile) if function is not None]
+        if not all(map(callable, [self.log_density, *optional])):
+            raise InputError("a family's log_density, start and quantile must be functions")
+        kinds = FrozenMap(require_named("parameters", self.parameters))
+        object.__setattr__(self, "parameters", kinds)
         if not self.parameters or not set(self.parameters.values()) <= set(KINDS):
             raise InputError(f"a family needs parameters, each of a kind among {', '.join(KINDS)}")
         if taken := {"weights", "initial", "transitions"} & set(self.parameters):
@@ -87,7 +92,13 @@ class Custom(Tabulated):
         self.refuse_constant_columns()
         starts = {name: block.guess[0, :, :, None] for name, block in self.blocks.items()}
         for rows, cells, _ in data.chunks():
-            possible = (self.evaluate(cells, starts) > IMPOSSIBLE).any(axis=0) | np.isnan(cells)
+            try:
+                scores = self.evaluate(cells, starts)
+            except (TypeError, ValueError) as error:
+                raise InputError(f"the log-density of {self} failed on arrays: {error}") from error
+            if scores.shape[1:] != cells.shape:
+                raise InputError(f"the log-density of {self} must broadcast x with its parameters")
+            possible = (scores > IMPOSSIBLE).any(axis=0) | np.isnan(cells)
             if not possible.all():
                 row, column = np.argwhere(~possible.T)[0]
                 problem = f"that is outside the support of {self} at its starting values"
@@ -207,6 +218,8 @@ def from_scipy(distribution: Any, **constants: float) -> Custom:
     known = [*shapes, "loc", *(() if discrete else ("scale",))]
     if unknown := set(constants) - set(known):
         raise InputError(f"{found.name} has no parameter {unknown.pop()!r}: {', '.join(known)}")
+    if not all(isinstance(value, Number) for value in constants.values()):
+        raise InputError(f"the constants of {found.name} must be numbers")
 
     def support(**changed: float) -> Array:
         return np.array(found.support(**(dict.fromkeys(shapes, 0.5) | constants | changed)))
@@ -218,7 +231,10 @@ def from_scipy(distribution: Any, **constants: float) -> Custom:
         return "real" if negative else "positive" if large else "probability"
 
     if np.isnan(ends := support()).any():
-        raise InputError(f"give {found.name}'s whole-number parameters as constants, such as n=10")
+        raise InputError(
+            f"{found.name} needs valid constants for its whole-number parameters, such as n=10, "
+            "and any others within their range"
+        )
     held = {"loc": 0.0} if discrete or np.isfinite(ends).any() else {}
     held |= {"scale": 1.0} if not discrete and np.isfinite(ends).all() else {}
     held |= constants

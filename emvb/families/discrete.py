@@ -11,7 +11,7 @@ from scipy.special import gammaln
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.errors import InputError, require_count
-from emvb.families.base import COUNTS, PER_COLUMN, Domain, Family
+from emvb.families.base import COUNTS, MOST_COUNT, PER_COLUMN, Domain, Family
 from emvb.families.exponential import ExponentialFamily
 from emvb.families.product import Product
 from emvb.priors import Beliefs, Beta, Block, Dirichlet
@@ -38,7 +38,7 @@ class Binomial(ExponentialFamily):
     name: ClassVar[str] = "binomial"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "trials", require_count("trials", self.trials))
+        object.__setattr__(self, "trials", require_count("trials", self.trials, most=MOST_COUNT))
 
     @property
     def domain(self) -> Domain:
@@ -200,7 +200,9 @@ class Multinomial(ExponentialFamily):
 
     def __post_init__(self) -> None:
         if self.trials is not None:
-            object.__setattr__(self, "trials", require_count("trials", self.trials))
+            object.__setattr__(
+                self, "trials", require_count("trials", self.trials, most=MOST_COUNT)
+            )
 
     @property
     def terms(self) -> int:

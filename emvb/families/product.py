@@ -83,7 +83,7 @@ class Product(Family):
         for _, family in parts:
             seen[stem := family.name.replace("-", "_")] += 1
             defaults.append(stem if seen[stem] == 1 else f"{stem}_{seen[stem]}")
-        names = tuple(self.names or defaults)
+        names = tuple(self.names or defaults) if isinstance(self.names, list | tuple) else ()
         if len(set(names)) != len(parts) or not all(map(_is_plain, names)):
             raise InputError("each part of a product needs its own name, of letters, digits and _")
         object.__setattr__(self, "parts", parts)

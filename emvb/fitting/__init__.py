@@ -1,10 +1,10 @@
 """`emvb.fit`: from a model, data and a method's name to a `Fit`."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
-from emvb.errors import EmvbWarning, InputError
+from emvb.errors import EmvbWarning, InputError, require_keywords
 from emvb.fitting import checks, own_loop
 from emvb.fitting.options import Options
 from emvb.inference.sweep import numerics
@@ -45,6 +45,7 @@ def fit(
 
     Anything in the result's `notes` that needs attention is also issued as an `EmvbWarning`.
     """
+    require_keywords(options, [field.name for field in fields(Options)])
     settings = Options(**options)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
     problem = Problem.of(model, data, threads, **roles)

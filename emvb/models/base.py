@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from emvb.data import Data, as_data
-from emvb.data.columns import suggestion
+from emvb.data.columns import automatic_name, suggestion
 from emvb.data.profile import Profile
-from emvb.errors import InputError, require_count
+from emvb.data.sources import to_table
+from emvb.errors import InputError, require_count, require_named, require_seed
 from emvb.families import Family
 from emvb.frozen import FrozenMap
 from emvb.models.joint import Joint
@@ -51,11 +52,11 @@ class Model:
         if not isinstance(self.family, Family):
             raise InputError(f"family must be one such as emvb.Gaussian(), not {self.family!r}")
         for name in ("prior", "fixed"):
-            if not isinstance(given := getattr(self, name), Mapping | None):
-                raise InputError(f"{name} must map names to values, not be {given!r}")
-            object.__setattr__(self, name, FrozenMap(given))
-        points = (self.points,) if isinstance(self.points, str) else tuple(self.points)
-        object.__setattr__(self, "points", points)
+            object.__setattr__(self, name, _settings(name, getattr(self, name)))
+        points = (self.points,) if isinstance(self.points, str) else self.points
+        if not isinstance(points, Collection) or not all(isinstance(p, str) for p in points):
+            raise InputError(f"points must list the names of blocks, not be {points!r}")
+        object.__setattr__(self, "points", tuple(points))
         object.__setattr__(self, "k", require_count("k", self.k, most=MOST_COMPONENTS))
 
     def __str__(self) -> str:
@@ -70,7 +71,11 @@ class Model:
 
     def read(self, source: Any, columns: Sequence[str] | None = None, **roles: Any) -> Data:
         """Training data, checked against the family's support. See `emvb.data.as_data`."""
-        columns = self.family.required_columns if columns is None else columns
+        if columns is None and (required := self.family.required_columns):
+            # In the source's order, since new rows without names are matched by position.
+            table = to_table(source, self.sequential)
+            source = source if isinstance(source, Data) else table
+            columns = sorted(required, key=lambda name: table.positions.get(name, 0))
         data = as_data(
             source, columns=columns, text=self.family.text, sequences=self.sequential, **roles
         )
@@ -83,6 +88,11 @@ class Model:
         if not self.family.text and data.levels:
             raise InputError(f"column {next(iter(data.levels))!r} holds text, not numbers")
         data = self.family.prepare(self.structure.prepare(data))
+        if data.n < 1 - 1e-6:
+            raise InputError(
+                f"weights are frequencies, but these add up to {data.n:.3g}, less than one "
+                "observation; scale them to add up to the number of observations"
+            )
         self.check(data)
         return data
 
@@ -135,13 +145,28 @@ class Model:
         Blocks that are neither fixed nor in `parameters` are drawn from their priors, which must
         then be explicit, since there are no data for the defaults to follow.
         """
-        model = self.holding(FrozenMap(parameters))
+        model = self.holding(_settings("parameters", parameters))
         stated = {**model.prior, **model.fixed}
         levels = self.family.blank_columns(
             {key: value for key, value in stated.items() if key not in self.structure.lags}
         )
-        profile = Profile.blank(list(levels), {name: own for name, own in levels.items() if own})
-        return simulate(model.bind(profile, Role.MODE), n, np.random.default_rng(seed))
+        # Columns that are named for their positions take those positions.
+        numbered = list(map(automatic_name, range(len(levels))))
+        columns = numbered if set(numbered) == set(levels) else list(levels)
+        profile = Profile.blank(columns, {name: own for name, own in levels.items() if own})
+        rng = np.random.default_rng(require_seed(seed))
+        return simulate(model.bind(profile, Role.MODE), n, rng)
+
+
+def _settings(name: str, given: Any) -> FrozenMap:
+    """Numbers or arrays by name."""
+    settings = FrozenMap(None if given is None else require_named(name, given))
+    for key, value in settings.items():
+        try:
+            np.shape(value)
+        except ValueError:
+            raise InputError(f"{name} {key} has rows of different lengths") from None
+    return settings
 
 
 def _require_known(kind: str, names: Collection[str], known: list[str]) -> None:

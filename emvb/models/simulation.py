@@ -63,7 +63,9 @@ def _spelled(levels: tuple[str, ...]) -> Array:
 
 def sequence_lengths(n: int | Sequence[int]) -> Array:
     """One length or several, checked."""
-    return np.array([require_count("n", size) for size in np.ravel(n).tolist() or [0]])
+    return np.array(
+        [require_count("n", size) for size in np.array(n, dtype=object).ravel().tolist() or [0]]
+    )
 
 
 def simulate(joint: Joint, n: int | Sequence[int], rng: Rng) -> Simulation:
@@ -77,6 +79,11 @@ def simulate(joint: Joint, n: int | Sequence[int], rng: Rng) -> Simulation:
                 f"data. Give its value in `parameters`, or state the prior's {', '.join(unknown)}"
             )
     points, lengths = sample_blocks(joint.blocks, beliefs, rng), sequence_lengths(n)
-    labels, rows = joint.sample(points, lengths, rng)
+    try:
+        labels, rows = joint.sample(points, lengths, rng)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"cannot draw rows from these parameters: {error}") from error
     parameters = {name: value[0] for name, value in public_values(joint.blocks, points).items()}
     return Simulation.of(rows, labels, lengths, parameters, joint.family.profile)

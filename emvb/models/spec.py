@@ -4,12 +4,11 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from emvb import families
 from emvb.data.columns import suggestion
-from emvb.errors import InputError
+from emvb.errors import InputError, require_named, require_path
 from emvb.families import Family
 from emvb.models.base import Model
 from emvb.models.hmm import HMM
@@ -54,7 +53,7 @@ class Spec:
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any], family: Family | None = None) -> "Spec":
         """Build a spec from a spec file's keys, and a family if they cannot describe it."""
-        keys = dict(keys)
+        keys = dict(require_named("a spec", keys))
         kind = _choose("model", keys.pop("model", "mixture"), MODELS)
         roles = {key: _names(key, keys.pop(key)) for key in _ROLE_KEYS if key in keys}
         own = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
@@ -74,7 +73,7 @@ class Spec:
 def read_keys(path: str | PathLike[str]) -> dict[str, Any]:
     """The keys of a TOML spec file."""
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(require_path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read the spec file {path}: {error.strerror}") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

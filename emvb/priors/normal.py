@@ -126,6 +126,10 @@ class WarpedNormal:
     def given(self, parent: Any) -> "WarpedNormal":
         return self
 
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {"centre": self.centre, "sd": self.sd}
+
     def map(self, function: Any) -> "WarpedNormal":
         return WarpedNormal(self.support, function(self.centre), function(self.sd))
 

@@ -12,7 +12,7 @@ import numpy as np
 from emvb.arrays import Array, Parameters
 from emvb.data import Data, as_data
 from emvb.data.profile import Profile
-from emvb.errors import InputError
+from emvb.errors import InputError, require_count, require_keywords, require_seed
 from emvb.frozen import plain
 from emvb.inference.em import Ascent
 from emvb.inference.information import Information, information
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 #: `to_dict` and `save` include standard errors if they take at most about this many nanoseconds.
 _QUICK = 5e9
+#: No training data reach this size, and its square is near the largest double.
+_LARGEST = 1e150
 #: A component with at least this many effective rows is in use.
 ACTIVE_ROWS = 1.0
 
@@ -209,6 +211,7 @@ class Fit:
 
     def draws(self, count: int = 4000) -> Parameters:
         """Up to `count` posterior draws of each block, on a leading axis. A point has one."""
+        count = require_count("count", count)
         with numerics():
             points = self.predictor.draws(count, np.random.default_rng(self.seed))
         return public_values(self.joint.blocks, points)
@@ -222,6 +225,7 @@ class Fit:
 
     def read(self, source: Any, **roles: Any) -> Data:
         """New rows in the training data's form. `roles` are `sequence`, `weights` and `labels`."""
+        require_keywords(roles, ("sequence", "weights", "labels"))
         if self.spec.sequence and not isinstance(source, Data | np.ndarray | list | tuple):
             roles.setdefault("sequence", self.spec.sequence)
         like = self.columns, self.profile.levels
@@ -230,7 +234,15 @@ class Fit:
             data = data.with_label_names(self.label_names)
         with numerics():
             self.model.check(data)
+            self._refuse_overflow(data)
         return data
+
+    def _refuse_overflow(self, data: Data) -> None:
+        for rows, cells, _ in data.chunks():
+            huge = np.abs(self.model.family.transform(cells, data.columns)) > _LARGEST
+            if huge.any():
+                row, column = np.argwhere(huge.T)[0]
+                raise data.cell_error(rows.start + row, column, "its density would overflow")
 
     def predict(self, data: Any, **roles: Any) -> Array:
         """Each row's likeliest component; for an HMM, the likeliest path (Viterbi)."""
@@ -264,9 +276,9 @@ class Fit:
 
     def sample(self, n: int | Sequence[int], *, seed: int | None = 0) -> Simulation:
         """Draw n rows, or sequences of the listed lengths, from the predictive distribution."""
-        lengths = sequence_lengths(n)
+        lengths, rng = sequence_lengths(n), np.random.default_rng(require_seed(seed))
         with numerics():
-            labels, rows = self.predictor.sample(lengths, np.random.default_rng(seed))
+            labels, rows = self.predictor.sample(lengths, rng)
         return Simulation.of(rows, labels, lengths, self.parameters, self.profile)
 
     # Other forms.

@@ -9,7 +9,6 @@ import math
 from dataclasses import fields
 from importlib.metadata import version
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from emvb import priors
 from emvb.arrays import Array
 from emvb.data.atomic import replacing
 from emvb.data.profile import Profile
-from emvb.errors import InputError
+from emvb.errors import InputError, require_path
 from emvb.families import Family
 from emvb.frozen import plain
 from emvb.inference.gaussian_q import GaussianQ
@@ -82,13 +81,13 @@ def to_datatree(fit: Fit) -> xr.DataTree:
 
 def save(fit: Fit, path: str | PathLike[str]) -> None:
     tree = to_datatree(fit)
-    with replacing(path) as temporary:
+    with replacing(require_path(path)) as temporary:
         tree.to_netcdf(temporary, engine="h5netcdf")
 
 
 def load(path: str | PathLike[str], family: Family | None = None) -> Fit:
     """Open a saved fit. One with a `Custom` family needs it again, since files hold no code."""
-    if not (file := Path(path).expanduser()).is_file():
+    if not (file := require_path(path)).is_file():
         raise InputError(f"cannot read {path}: there is no such file")
     try:
         with xr.open_dataset(file, engine="h5netcdf") as root:
