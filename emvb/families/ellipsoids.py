@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import betaln, gammaln
 
 from emvb.arrays import Array
 from emvb.kernels import gaussian, missing
@@ -119,7 +119,13 @@ class View(NamedTuple):
         each[...] = offsets
         table = np.empty((each.size, self.rows.x.shape[1]))
         gaussian.half_distances(
-            table, self.rows.x, self.means, self.ellipsoids.factors, each.ravel(), self.holes, self.fills
+            table,
+            self.rows.x,
+            self.means,
+            self.ellipsoids.factors,
+            each.ravel(),
+            self.holes,
+            self.fills,
         )
         return table.reshape(*each.shape, -1)
 
@@ -154,6 +160,8 @@ class View(NamedTuple):
 def student_log_density(view: View, distances: Array, freedom: Array) -> Array:
     """(batch, k, rows) the multivariate t density of each row's observed cells."""
     nu, p = freedom[..., None], np.arange(len(view.rows.x) + 1)
-    by_size = gammaln((nu + p) / 2) - gammaln(nu / 2) - p / 2 * np.log(nu * np.pi)
+    # ln Γ((ν + p)/2) − ln Γ(ν/2), in a form that keeps its digits when ν is large.
+    halves = np.maximum(p, 1) / 2
+    by_size = (p > 0) * (gammaln(halves) - betaln(nu / 2, halves)) - p / 2 * np.log(nu * np.pi)
     constant = by_size[..., view.observed.astype(int)] - view.ellipsoids.log_dets[..., None] / 2
     return constant + view.corrections - (nu + view.observed) / 2 * np.log1p(distances / nu)

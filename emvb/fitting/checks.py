@@ -52,6 +52,9 @@ def notes(problem: Problem, fit: Fit) -> Iterator[str]:
     if note := missing_note(problem):
         yield note
     joint = fit.joint
+    if fit.status == "converged" and fit.n >= 10 * joint.k:
+        for j in np.flatnonzero(np.abs(fit.counts - 1) < 0.1):
+            yield f"component {j} explains a single row, which may be an outlier"
     table = joint.family.outcomes - 1
     unidentified = not problem.model.sequential and joint.size > table
     if fit.status != "converged" and not unidentified:

@@ -81,7 +81,8 @@ def find_optimum(ascent: Ascent, stopping: Stopping, options: Options) -> Optimu
     if restarts != 0:
         found.append(search(ascent, stopping, restarts, options.rng(), grow=options.grow))
     best = max(found, key=lambda optimum: (optimum.status in (CONVERGED, MAX_ITER), optimum.value))
-    if np.isneginf(reveal(np.array(best.value))):
+    held = any(block.role is Role.FIXED for block in ascent.sweep.joint.blocks.values())
+    if (held or options.init is not None) and reveal(np.array(best.value)) < best.value:
         raise InputError(
             "some rows have probability 0 under every component that they could come from; look "
             "for a 0 in `fixed` or `init` that the data or the known labels contradict"

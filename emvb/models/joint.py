@@ -15,6 +15,7 @@ from emvb.models import degeneracy
 from emvb.models.structure import NO_ROWS, Structure
 from emvb.priors import IMPOSSIBLE, Beliefs, Block, Role
 from emvb.priors.block import COMPONENT_DIMS
+from emvb.priors.distribution import weigh
 from emvb.protocols import Local, Shard, Span
 
 
@@ -95,7 +96,7 @@ class Joint:
         self.rule_out(table, shard)
         weights = marginals * shard.frequencies
         statistics = self.structure.count(marginals, shard), summarise(weights)
-        return np.einsum("sjt,sjt->s", weights, table), statistics
+        return weigh(weights, table), statistics
 
     def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
         counts, sums = statistics

@@ -8,8 +8,8 @@ import numpy as np
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.priors import Beliefs, Dirichlet
+from emvb.priors.distribution import weigh
 from emvb.priors.part import Part
-from emvb.priors.supports import flatten
 from emvb.protocols import Fold, Shard, Span
 
 NO_ROWS = np.empty(0, dtype=np.intp)
@@ -37,7 +37,7 @@ class Structure(Part):
 
     def expected_log_prior(self, statistics: Parameters, beliefs: Beliefs) -> Any:
         logs = self.potential(beliefs)
-        return sum(flatten(statistics[name] * logs[name]).sum(axis=1) for name in logs)
+        return sum(weigh(statistics[name], logs[name]) for name in logs)
 
     @property
     def lags(self) -> dict[str, tuple[int, ...]]:

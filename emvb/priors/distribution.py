@@ -15,6 +15,7 @@ from emvb.kernels.linalg import whiten
 
 #: Stands for ln 0 in scores. It is finite so that 0 × ln 0 = 0 needs no special case.
 IMPOSSIBLE = -1e100
+_RULED_OUT = IMPOSSIBLE * 1e-30
 
 
 def safe_log(values: Array) -> Array:
@@ -24,7 +25,17 @@ def safe_log(values: Array) -> Array:
 
 def reveal(scores: Array) -> Array:
     """Scores for users, with −∞ wherever `IMPOSSIBLE` took part."""
-    return np.where(scores < IMPOSSIBLE * 1e-30, -np.inf, scores)
+    return np.where(scores < _RULED_OUT, -np.inf, scores)
+
+
+def weigh(weights: Array, scores: Array) -> Array:
+    """Σ weights × scores for each member of a batch, as in Q.
+
+    An M-step rounds a probability to 0 when its count is lost in the total. That count, too, is 0.
+    """
+    if scores.min() < _RULED_OUT:
+        weights = np.where((scores < _RULED_OUT) & (weights < 1e-9), 0, weights)
+    return np.vecdot(weights.reshape(len(weights), -1), scores.reshape(len(scores), -1))
 
 
 @dataclass(frozen=True, eq=False)

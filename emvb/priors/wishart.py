@@ -99,6 +99,8 @@ class InverseWishart(Distribution, Whitened):
         """Bartlett's construction: Σ = C (Tᵀ T)⁻¹ Cᵀ, where Ψ = C Cᵀ and T is triangular."""
         triangle = np.triu(rng.standard_normal(self.scale.shape), 1)
         index = np.arange(self._size)
-        triangle[..., index, index] = np.sqrt(np.maximum(rng.chisquare(2 * self._halves), 1e-100))
+        # With ν near its limit, Σ can be so long in one direction that rounding makes it singular.
+        floor = 1e-10 if self._size > 1 else 1e-100
+        triangle[..., index, index] = np.sqrt(np.maximum(rng.chisquare(2 * self._halves), floor))
         root = np.linalg.cholesky(self.scale) @ np.linalg.inv(triangle)
         return root @ root.mT
