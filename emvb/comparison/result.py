@@ -5,7 +5,7 @@ from functools import cached_property
 from html import escape
 from os import PathLike
 from pathlib import Path
-from textwrap import fill
+from textwrap import TextWrapper
 from typing import Any
 
 from emvb.comparison.verdict import judge
@@ -57,8 +57,9 @@ class Comparison(Results):
         return replace(tables.overview(self), above=[self.subject], notes=notes)
 
     def __repr__(self) -> str:
-        lines = (fill(line, 100, subsequent_indent="  ") for line in str(self.verdict).splitlines())
-        return f"{self._overview.text()}\n\n" + "\n".join(lines)
+        wrapper = TextWrapper(100, subsequent_indent="  ", break_on_hyphens=False)
+        verdict = "\n".join(map(wrapper.fill, str(self.verdict).splitlines()))
+        return f"{self._overview.text()}\n\n{verdict}"
 
     def _repr_html_(self) -> str:
         findings = "".join(

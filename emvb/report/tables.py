@@ -54,7 +54,7 @@ def tractability(results: Results) -> Grid:
     }
     rows = []
     for name, each in verdicts.items():
-        answer = f"Yes, by {each.route}, in" if each.tractable else f"No: {each.route} short of"
+        answer = f"Yes, by {each.route}, in" if each.tractable else "No. The best route found takes"
         rows.append((name, f"{answer} {each.cost}.\nWhy: {each.reason}."))
     return Grid(("distribution", "tractable?"), rows, left=2)
 

@@ -24,7 +24,8 @@ def nats(value: float | None, se: float | None = None, digits: int = 2) -> str:
     style = f"z,.{digits}f" if abs(value) < 1e12 else ".3g"
     if not (se and math.isfinite(se)):
         return f"{value:{style}}"
-    return f"{value:{style}} ± {se:{style if se >= 10**-digits else '.1g'}}"
+    # A small error is rounded up, since "± 0.00" would claim that there is none.
+    return f"{value:{style}} ± {max(se, 10**-digits):{style}}"
 
 
 def percent(share: float) -> str:

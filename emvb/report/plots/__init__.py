@@ -6,6 +6,7 @@ with plots.styled():
     figure.savefig("waiting.png")
 """
 
+from emvb.report.plots.criteria import criterion, sheet
 from emvb.report.plots.data import clusters, contours, marginal, profiles
 from emvb.report.plots.figures import differences, history, intervals, staircase
 from emvb.report.plots.series import decoded, smoothed, transitions
@@ -18,6 +19,7 @@ __all__ = [
     "WIDE",
     "clusters",
     "contours",
+    "criterion",
     "decoded",
     "differences",
     "history",
@@ -25,6 +27,7 @@ __all__ = [
     "marginal",
     "panel",
     "profiles",
+    "sheet",
     "smoothed",
     "staircase",
     "styled",
