@@ -1,10 +1,12 @@
 from . import datasets as datasets
 from . import demo as demo
-from .comparison import Comparison as Comparison
-from .comparison import compare as compare
+from .bounds.diagnosis import diagnose as diagnose
+from .bounds.diagnosis import ladder as ladder
 from .bounds.marginal import Evidence as Evidence
 from .bounds.marginal import evidence as evidence
 from .bounds.marginal.bracketing import bracket as bracket
+from .comparison import Comparison as Comparison
+from .comparison import compare as compare
 from .data import read_table as read_table
 from .errors import EmvbWarning as EmvbWarning
 from .errors import InputError as InputError
@@ -28,7 +30,9 @@ from .models import KMeans as KMeans
 from .models import Mixture as Mixture
 from .models import Spec as Spec
 from .ppl.model import to_pymc as to_pymc
+from .resampling import bootstrap as bootstrap
 from .results import Fit as Fit
 from .results.storage import load as load
+from .selection import select as select
 from .stepwise import EM as EM
 from .tractability import explain as explain

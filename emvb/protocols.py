@@ -65,6 +65,14 @@ class Joint(Protocol):
     def blocks(self) -> Mapping[str, Block]: ...
 
     @property
+    def free(self) -> list[str]:
+        """The blocks that have anything to learn."""
+
+    @property
+    def classes(self) -> list[Array]:
+        """Sets of components that can swap labels without changing the prior or the likelihood."""
+
+    @property
     def width(self) -> int:
         """How many numbers a shard keeps for each row."""
 

@@ -18,6 +18,18 @@ def number(value: float | None, sd: float = math.nan) -> str:
     return f"{value:.{digits}g}"
 
 
+def nats(value: float | None, se: float | None = None, digits: int = 2) -> str:
+    """A total with its standard error, if it has one; a dash for nothing."""
+    if value is None or math.isnan(value):
+        return "–"
+    if math.isinf(value):
+        return "−∞" if value < 0 else "∞"
+    style = f"z,.{digits}f" if abs(value) < 1e12 else ".3g"
+    if not (se and 10 ** -(digits + 2) < se < math.inf):
+        return f"{value:{style}}"
+    return f"{value:{style}} ± {se:{style if se >= 10**-digits else '.1g'}}"
+
+
 @dataclass(frozen=True)
 class Grid:
     """A table, with lines above and below it, and notes. Its first `left` columns are words."""

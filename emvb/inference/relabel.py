@@ -46,3 +46,10 @@ def align_draws(sweep: Sweep, draws: Beliefs, pivot: Beliefs, classes: list[Arra
         orders, sums = small.in_pieces(match, members)
         reference = sums.sum(axis=0) / len(members)
     return orders
+
+
+def matching_order(sweep: Sweep, point: Beliefs, reference: Beliefs, classes: list[Array]) -> Array:
+    """(1, k) the order of a point's components that matches another point's."""
+    rows = witness(sweep)
+    own, target = (np.nan_to_num(rows.marginals(beliefs)) for beliefs in (point, reference))
+    return best_orders(own, target[0] / rows.data.frequencies(), classes)

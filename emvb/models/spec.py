@@ -60,7 +60,7 @@ class Spec:
         if "k" not in own:
             raise InputError("say how many components there are: -k 2, or k = 2 in the spec file")
         if "family" in _arguments(kind):
-            return cls(kind(family or _family(keys), **own), **roles)
+            return cls(kind(family or family_from_keys(keys), **own), **roles)
         _refuse_unknown(keys, f"the {kind.name} model", [])
         return cls(kind(**own), **roles)
 
@@ -80,7 +80,7 @@ def read_keys(path: str | PathLike[str]) -> dict[str, Any]:
         raise InputError(f"the spec file {path} is not valid UTF-8 TOML: {error}") from error
 
 
-def _family(keys: dict[str, Any]) -> Family:
+def family_from_keys(keys: dict[str, Any]) -> Family:
     name = keys.pop("family", "product" if "parts" in keys else "gaussian")
     if isinstance(name, str) and name.startswith("scipy:"):
         _refuse_unknown(keys, f"the {name} family", ["constants"])
@@ -100,7 +100,7 @@ def _product(tables: Any) -> Family:
         raise InputError("a product needs [[parts]] tables, each with `family` and `columns`")
     tables = [dict(table) for table in tables]
     names = tuple(table.pop("name") for table in tables if "name" in table)
-    parts = [(_names("columns", table.pop("columns")), _family(table)) for table in tables]
+    parts = [(_names("columns", table.pop("columns")), family_from_keys(table)) for table in tables]
     return families.Product(parts, names=names)
 
 

@@ -1,8 +1,9 @@
 """`Fit`: what any method returns."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,13 @@ import numpy as np
 from emvb.arrays import Array, Parameters
 from emvb.data import Data, as_data
 from emvb.data.profile import Profile
-from emvb.errors import InputError, require_count, require_keywords, require_seed
+from emvb.errors import (
+    EmvbWarning,
+    InputError,
+    require_count,
+    require_keywords,
+    require_seed,
+)
 from emvb.frozen import plain
 from emvb.inference.em import Ascent
 from emvb.inference.information import Information, information
@@ -257,6 +264,26 @@ class Fit:
             if self.inertia is not None:
                 return rows.in_source_order(np.eye(self.model.k)[self.predictor.labels(rows)])
             return rows.in_source_order(self.predictor.scores(rows, marginals=True)[1])
+
+    def predictions(self, data: Any, *, threads: int | None = None, **roles: Any) -> Parameters:
+        """Named columns, ready for a data frame: `row`, `component`, any known `label` of it, and
+        (except for k-means) each `probability_<j>` and `log_density`."""
+        rows, predictor = self.read(data, **roles), self.predictor
+        if threads is not None:
+            predictor = replace(predictor, threads=require_count("threads", threads, most=1024))
+        for note in rows.notes:
+            warnings.warn(note, EmvbWarning, stacklevel=2)
+        with numerics():
+            table = {"component": predictor.labels(rows)}
+            if self.label_names:
+                names = np.array([*self.label_names, *[""] * self.model.k], dtype=object)
+                table["label"] = names[table["component"]]
+            if self.inertia is None:
+                densities, chances = predictor.scores(rows, marginals=True)
+                table |= {f"probability_{j}": column for j, column in enumerate(chances.T)}
+                table["log_density"] = densities
+        ordered = {name: rows.in_source_order(column) for name, column in table.items()}
+        return {"row": np.arange(1, len(rows) + 1), **ordered}
 
     def score_samples(self, data: Any, **roles: Any) -> Array:
         """Each row's log predictive density; in a sequence, given the rows before it.

@@ -39,7 +39,7 @@ def shuffle(density: Density, u: Array, rng: Rng) -> Array:
     return relabel(density, u, orders)
 
 
-def _traits(density: Density, u: Array) -> Array:
+def component_traits(density: Density, u: Array) -> Array:
     """(points, k, traits) each component's own parameters, free of units and of long tails."""
     points, k = density.points(u), density.joint.k
     traits = [np.empty((len(u), k, 0))]
@@ -63,7 +63,7 @@ class Chamber:
     @classmethod
     def around(cls, density: Density, draws: Draws) -> "Chamber":
         """A chamber whose walls the draws avoid, found as k-means finds clusters."""
-        traits, weights = _traits(density, draws.coordinates), draws.weights
+        traits, weights = component_traits(density, draws.coordinates), draws.weights
         chamber = cls(density, traits[np.argmax(weights)] - traits.mean(axis=(0, 1)))
         for _ in range(3):
             traits = np.take_along_axis(traits, chamber._orders(traits)[..., None], axis=1)
@@ -82,11 +82,11 @@ class Chamber:
         return sum(math.lgamma(len(members) + 1) for members in self._classes)
 
     def contains(self, u: Array) -> Array:
-        return self._in_order(_traits(self.density, u))
+        return self._in_order(component_traits(self.density, u))
 
     def orders(self, u: Array) -> Array:
         """(points, k) the relabelling that takes each point into the chamber."""
-        return self._orders(_traits(self.density, u))
+        return self._orders(component_traits(self.density, u))
 
     def fold(self, u: Array) -> Array:
         """The copy of each point that lies in the chamber."""

@@ -1,0 +1,3 @@
+from emvb.cli import main
+
+main()

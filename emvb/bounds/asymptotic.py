@@ -1,0 +1,97 @@
+"""Large-sample approximations to ln p(x), from a single point. None is a reference."""
+
+import numpy as np
+from scipy.optimize import minimize
+
+from emvb.arrays import Array, Rng
+from emvb.bounds.approximations import Conjugate, Transformed, log_joint
+from emvb.bounds.relabelling import log_symmetrised
+from emvb.bounds.rungs import APPROXIMATION, Rung, mean_and_error
+from emvb.fitting import Options, solve
+from emvb.inference.density import Density
+from emvb.inference.em import Ascent
+from emvb.inference.gaussian_q import GaussianQ, laplace
+from emvb.kernels.linalg import invert
+from emvb.methods import METHODS, objection
+from emvb.priors import Role
+from emvb.problem import Problem
+from emvb.results import Fit
+
+#: Laplace's approximation is left out if its Hessian would take more nanoseconds than this.
+_LAPLACE_WORK = 5e9
+
+
+def approximations(problem: Problem, seed: int | None, em: Fit | None = None) -> list[Rung]:
+    """BIC, Laplace and Cheeseman-Stutz, as far as each exists. `em` saves fitting it again."""
+    options, rungs = Options(seed=seed), []
+    if (em := em or _usable(problem, "em", options)) and em.usable and em.bic is not None:
+        rungs.append(Rung("BIC", -em.bic / 2, 0.0, APPROXIMATION))
+    if mode := _usable(problem, "map", options):
+        rungs += _laplace(problem.density(), mode, options.rng())
+        if set(problem.joint().free) <= problem.joint().conjugate(problem.data):
+            rungs.append(_cheeseman_stutz(problem, mode))
+    return [rung for rung in rungs if np.isfinite(rung.value)]
+
+
+def _usable(problem: Problem, method: str, options: Options) -> Fit | None:
+    try:
+        fit = None if objection(METHODS[method], problem) else solve(problem, method, options)
+    except ValueError:  # Such as too few rows for a maximum of the likelihood to exist.
+        return None
+    return fit if fit and fit.usable else None
+
+
+def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
+    """A Gaussian at the mode in free coordinates, counted once for each distinct relabelling."""
+    if (4 * density.size + 50) * density.sweep.work > _LAPLACE_WORK or density.size > 1000:
+        return []
+    # The Jacobian keeps this mode off the edges, where MAP's own may lie.
+    blurred = Ascent(density.sweep)
+    start = blurred.m_step(
+        density.joint.soften(blurred.e_step(mode.beliefs).statistics), mode.beliefs
+    )
+    rough = laplace(density, np.clip(density.coordinates(start)[0], *_limits(density)))
+
+    def loss(step: Array) -> tuple[float, Array]:
+        value, slope = density.value_and_gradient((rough.mean + rough.root @ step)[None])
+        return (
+            (-value[0], -slope[0] @ rough.root) if np.isfinite(slope).all() else (1e300, 0 * step)
+        )
+
+    found = minimize(
+        loss, np.zeros(density.size), jac=True, method="L-BFGS-B", options={"ftol": 1e-13}
+    )
+    centre = rough.mean + rough.root @ found.x
+    covariance = invert(rough.root.T @ density.curvature(centre) @ rough.root)
+    if not np.isfinite(covariance).all():
+        return []
+    gaussian = GaussianQ(centre, rough.root @ np.linalg.cholesky(covariance))
+    q = Transformed(density, gaussian)
+    points = q.sample(512, rng)
+    copies, error = mean_and_error(q.log_density(points) - log_symmetrised(q, density, points, rng))
+    value = -found.fun - gaussian.log_density(centre[None])[0] + copies
+    return [Rung("Laplace, with symmetry", float(value), error, APPROXIMATION)]
+
+
+def _limits(density: Density) -> tuple[Array, Array]:
+    """Bounds that pull probabilities and rates back from 0, and leave other coordinates free."""
+    low = np.full(density.size, -np.inf)
+    for name, slot in density.slots.items():
+        block = density.blocks[name]
+        if np.isfinite(block.support.margin(block.guess, block.unit)).all():
+            low[slot] = block.support.unconstrain(block.guess)[0] - 8
+    return low, np.where(np.isfinite(low), low + 16, np.inf)
+
+
+def _cheeseman_stutz(problem: Problem, mode: Fit) -> Rung:
+    """ln p(x, ẑ) + ln p(x | θ̂) − ln p(x, ẑ | θ̂), with ẑ the expected statistics at the mode.
+
+    By Bayes' rule for the completed data, this is ln p(x, θ̂) − ln p(θ̂ | x, ẑ), at any θ̂ that
+    gives those statistics.
+    """
+    density = problem.density()
+    point = density.points(density.coordinates(mode.beliefs))
+    statistics = Ascent(density.sweep).e_step(point).statistics
+    completed = Conjugate(density, problem.joint(Role.POSTERIOR).update(statistics, point))
+    value = log_joint(density, point) - completed.log_density(point)
+    return Rung("Cheeseman–Stutz", float(value[0]), 0.0, APPROXIMATION)

@@ -1,0 +1,285 @@
+"""`diagnose` and `ladder`: a variational answer measured against the truth."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Parameters, Rng
+from emvb.bounds import approximations, asymptotic, response
+from emvb.bounds.approximations import Approximation
+from emvb.bounds.marginal import Evidence, estimate
+from emvb.bounds.relabelling import is_listed, log_relabellings
+from emvb.bounds.rungs import (
+    LOWER,
+    Rung,
+    Weights,
+    lower_bounds,
+    mean_and_error,
+    upper_estimates,
+)
+from emvb.bounds.trust import Trust, narrowest
+from emvb.errors import InputError
+from emvb.fitting import Options, solve
+from emvb.frozen import plain
+from emvb.inference.density import Density
+from emvb.inference.relabel import matching_order
+from emvb.inference.sweep import numerics
+from emvb.methods import EVIDENCE, METHODS, objection
+from emvb.models import Model, Spec
+from emvb.priors import Role
+from emvb.problem import Problem
+from emvb.results import Fit
+from emvb.tables import Grid, nats
+
+
+@dataclass(frozen=True)
+class Nats:
+    value: float
+    se: float
+
+
+@dataclass(frozen=True)
+class Gap:
+    """ln p(x) − ELBO as three divergences, none of them negative.
+
+    Attributes:
+        factorisation: E KL(q(z) ‖ p(z | x, θ)), for treating z and θ as independent.
+        symmetry: KL(q(θ) ‖ q′(θ)), for sitting on one of the relabellings that q′ averages over.
+        shape: KL(q′(θ) ‖ p(θ | x)), for q's form and for the modes that it misses.
+        total: Their sum. It and `shape` are None without a reliable evidence.
+        most_symmetry: ln of the number of relabellings, which `symmetry` cannot pass.
+        symmetry_is_exact: False if relabellings were sampled. Then `symmetry` errs low, and
+            `shape` high by as much.
+    """
+
+    factorisation: Nats
+    symmetry: Nats
+    shape: Nats | None
+    total: Nats | None
+    most_symmetry: float
+    symmetry_is_exact: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis:
+    """The `ladder` of bounds for one q, its `gap` to the `evidence`, and its `trust`."""
+
+    method: str
+    target: str
+    ladder: tuple[Rung, ...]
+    gap: Gap
+    pareto_k: float
+    evidence: Evidence | None
+    trust: Trust | None = None
+
+    def __getitem__(self, name: str) -> Rung:
+        """The first rung whose name starts so."""
+        for rung in self.ladder:
+            if rung.name.startswith(name):
+                return rung
+        raise KeyError(name)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("method", "target", "ladder", "gap", "pareto_k", "evidence")
+        record = plain({name: getattr(self, name) for name in names})
+        if self.trust:
+            words = {"trusted": self.trust.trusted, "verdict": self.trust.verdict}
+            record["trust"] = plain(self.trust) | words
+        return record
+
+    @property
+    def gap_in_words(self) -> str:
+        gap = self.gap
+        known = (
+            f"{nats(gap.factorisation.value, gap.factorisation.se)} from factorising z and θ, "
+            f"{nats(gap.symmetry.value, gap.symmetry.se)} from label symmetry"
+        )
+        if gap.total is None or gap.shape is None:
+            return (
+                f"There is no reliable {self.target}, so {self.method}'s gap is not known. "
+                f"It includes {known}."
+            )
+        return (
+            f"{self.method}'s ELBO is {nats(gap.total.value, gap.total.se)} nats below "
+            f"{self.target}: {known}, and {nats(gap.shape.value, gap.shape.se)} from q's shape "
+            "and missed modes."
+        )
+
+    def _grid(self) -> Grid:
+        rows = [(rung.name, rung.kind, nats(rung.value, rung.se, 3)) for rung in self.ladder]
+        if truth := self.evidence:
+            kind = truth.method if truth.reliable else f"{truth.method}, not reliable"
+            rows.append(("evidence", kind, nats(truth.log_evidence, truth.log_evidence_se, 3)))
+        last = self.trust.verdict if self.trust else f"Pareto k is {self.pareto_k:.2f}."
+        return Grid(("", "kind", self.target), rows, left=2, below=[self.gap_in_words, last])
+
+    def __repr__(self) -> str:
+        return self._grid().text()
+
+    def _repr_html_(self) -> str:
+        return self._grid().html()
+
+
+def diagnose(
+    fit: Fit, *, evidence: Evidence | bool = True, nuts: Fit | bool = False, seed: int | None = 0
+) -> Diagnosis:
+    """Measure a `vb` or ADVI fit: its bounds, why its ELBO falls short, and its intervals.
+
+    Args:
+        evidence: Whether to compute the evidence, or one of the same model and data.
+        nuts: Whether to check the standard deviations against NUTS, or a NUTS fit to use.
+    """
+    if not isinstance(fit, Fit) or fit.elbo is None or not fit.usable:
+        raise InputError("diagnose needs a usable variational fit: vb, advi or fullrank-advi")
+    problem, options = fit.conditional_problem, Options(seed=seed)
+    if evidence is True:
+        evidence = evidence_for(fit, seed=seed, sensitivity=False)
+    if nuts is True:
+        nuts = solve(problem, "nuts", options)
+    if nuts and (nuts.method != "nuts" or nuts.n != fit.n or nuts.model.k != fit.model.k):
+        raise InputError("`nuts` must be a NUTS fit of the same model and data")
+    with numerics():
+        extra = asymptotic.approximations(problem, seed)
+        return measure(fit, evidence or None, nuts or None, extra, options.rng())
+
+
+def evidence_for(fit: Fit, **options: Any) -> Evidence:
+    """What the fit's ELBO bounds: the evidence, given any blocks that it keeps as points."""
+    bound = (fit.elbo or 0.0) - 4 * (fit.elbo_se or 0.0)
+    found = estimate(fit.conditional_problem, lower_bound=bound, **options)
+    return replace(found, target=str(fit.objective.target))
+
+
+def measure(
+    fit: Fit, evidence: Evidence | None, nuts: Fit | None, extra: Sequence[Rung], rng: Rng
+) -> Diagnosis:
+    """`diagnose`, given the parts that several fits can share."""
+    target = str(fit.objective.target)
+    if evidence and (evidence.target, evidence.n) != (target, fit.n):
+        raise InputError(f"the evidence must be {target} for the same {fit.n:,} observations")
+    elbo = Nats(fit.elbo or 0.0, fit.elbo_se or 0.0)
+    density, factorised = fit.conditional_problem.density(), fit.q is None
+    q = approximations.of_fit(fit)
+    found = _climb(fit.method, target, q, density, elbo, factorised, evidence, extra, rng)
+    return replace(found, trust=_trust(fit, found, nuts, rng))
+
+
+def ladder(
+    model: Model | Spec,
+    data: Any,
+    q: Any,
+    *,
+    evidence: Evidence | bool = True,
+    seed: int | None = 0,
+    threads: int | None = None,
+    **roles: Any,
+) -> Diagnosis:
+    """Score a q(θ) of your own, with z summed out.
+
+    `q.sample(count, rng)` returns a dict shaped like `Fit.parameters`, with a leading axis of
+    draws. `q.log_density(draws)` returns the normalised density of each, in the prior's own
+    coordinates: all weights but the last, and the distinct entries of each covariance.
+    """
+    if not all(callable(getattr(q, name, None)) for name in ("sample", "log_density")):
+        raise InputError("q needs the methods sample(count, rng) and log_density(draws)")
+    problem = Problem.of(model, data, threads, **roles)
+    if points := problem.joint().named(Role.MAXIMUM):
+        raise InputError(f"q cannot cover point blocks: fix {', '.join(points)}, or make it random")
+    if reason := objection(METHODS["advi"], problem):
+        raise InputError(reason)
+    truth = (
+        estimate(problem, seed=seed, sensitivity=False) if evidence is True else evidence or None
+    )
+    with numerics():
+        density, extra = problem.density(), asymptotic.approximations(problem, seed)
+        own, rng = approximations.Supplied(density, q), Options(seed=seed).rng()
+        return _climb("q", EVIDENCE, own, density, None, False, truth, extra, rng)
+
+
+def _climb(
+    method: str,
+    target: str,
+    q: Approximation,
+    density: Density,
+    elbo: Nats | None,
+    factorised: bool,
+    evidence: Evidence | None,
+    extra: Sequence[Rung],
+    rng: Rng,
+) -> Diagnosis:
+    """The ladder and the gap. Unless q is `factorised` over z, its ELBO has z summed out."""
+    weights, classes = Weights.draw(q, density, rng), density.joint.classes
+    summed = Nats(*mean_and_error(weights.plain)) if factorised or elbo is None else elbo
+    elbo = elbo or summed
+    symmetry = Nats(*mean_and_error(np.nan_to_num(weights.symmetric - weights.plain)))
+    factorisation = Nats(summed.value - elbo.value, summed.se if factorised else 0.0)
+
+    rungs = [Rung("ELBO", elbo.value, elbo.se, LOWER)]
+    if factorised:
+        rungs.append(Rung("z summed out", summed.value, summed.se, LOWER))
+    rungs.append(Rung("ELBO with symmetry", *_sum(elbo, symmetry), LOWER))
+    if factorised:
+        both = mean_and_error(weights.symmetric)
+        rungs.append(Rung("z summed out, with symmetry", *both, LOWER))
+    best = Nats(rungs[-1].value, rungs[-1].se)
+    rungs += lower_bounds(weights)
+
+    total = shape = None
+    if evidence and evidence.reliable:
+        truth = Nats(evidence.log_evidence, evidence.log_evidence_se)
+        if beaten := [rung.name for rung in rungs if _exceeds(rung, truth)]:
+            note = f"the estimate is below a lower bound ({beaten[0]}, from {method})"
+            evidence = replace(evidence, reliable=False, notes=(note, *evidence.notes))
+        else:
+            total, shape = (Nats(*_sum(truth, replace(b, value=-b.value))) for b in (elbo, best))
+    draws = evidence.draws if evidence and evidence.reliable else None
+    rungs += [*upper_estimates(q, density, weights, draws, rng), *extra]
+    gap = Gap(factorisation, symmetry, shape, total, log_relabellings(classes), is_listed(classes))
+    return Diagnosis(method, target, tuple(rungs), gap, weights.pareto_k, evidence)
+
+
+def _sum(left: Nats, right: Nats) -> tuple[float, float]:
+    return left.value + right.value, math.hypot(left.se, right.se)
+
+
+def _exceeds(rung: Rung, truth: Nats) -> bool:
+    slack = 4 * math.hypot(rung.se, truth.se) + 0.01 + 1e-10 * abs(truth.value)
+    return rung.value > truth.value + slack
+
+
+def _trust(fit: Fit, found: Diagnosis, nuts: Fit | None, rng: Rng) -> Trust:
+    corrected, divergence = response.linear_response(fit, rng) or (None, None)
+    own = fit.posterior_sd
+    reference = shift = None
+    if nuts is not None and nuts.status == "converged":
+        means, reference = (
+            _matched(fit, nuts, v) for v in (nuts.parameters, nuts.posterior_sd or {})
+        )
+        gaps = [
+            np.abs(fit.parameters[n] - means[n])[sd > 0] / sd[sd > 0] for n, sd in reference.items()
+        ]
+        shift = float(np.fmax.reduce(np.concatenate(gaps), initial=0))
+    shape = found.gap.shape
+    return Trust(
+        method=fit.method,
+        pareto_k=found.pareto_k,
+        linear_response=corrected,
+        nuts_sd=reference,
+        against_response=narrowest(fit, own, corrected),
+        against_nuts=narrowest(fit, own, reference),
+        response_against_nuts=narrowest(fit, corrected, reference),
+        largest_shift=shift,
+        explained=divergence,
+        shape=shape.value if shape else None,
+        shape_se=shape.se if shape else None,
+    )
+
+
+def _matched(fit: Fit, other: Fit, values: Parameters) -> Parameters:
+    """Arrays of the other fit, with its components in the order of this one's."""
+    sweep = fit.conditional_problem.sweep(Role.MODE)
+    order = matching_order(sweep, other.predictor.centre, fit.predictor.centre, fit.joint.classes)
+    return {name: fit.joint.blocks[name].permute(v[None], order)[0] for name, v in values.items()}

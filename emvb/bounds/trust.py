@@ -1,0 +1,143 @@
+"""Whether a variational posterior can be trusted, in plain words."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from emvb.arrays import Parameters
+from emvb.results import Fit
+from emvb.results.display import places
+
+#: An sd below this share of the reference's turns a 95% interval into an 88% one.
+NARROW = 0.8
+#: Above this Pareto k, reweighting q's draws cannot recover the posterior.
+HEAVY_TAIL = 0.7
+#: A q whose shape costs more nats than this covers too little of the posterior to stand for it.
+MISSHAPEN = 1.0
+#: A mean is off if it is this many of NUTS's sds from NUTS's mean.
+SHIFTED = 0.5
+
+
+@dataclass(frozen=True)
+class Narrowest:
+    """The parameter whose sd is the smallest share of a reference's, and that share."""
+
+    parameter: str
+    ratio: float
+
+
+def narrowest(fit: Fit, own: Parameters | None, reference: Parameters | None) -> Narrowest | None:
+    if own is None or reference is None:
+        return None
+    ratios = {
+        name: float(own[block][index] / reference[block][index])
+        for name, block, index in places(fit.joint)
+        if own[block][index] > 0 and reference[block][index] > 0
+    }
+    return Narrowest(name := min(ratios, key=ratios.__getitem__), ratios[name]) if ratios else None
+
+
+@dataclass(frozen=True, eq=False)
+class Trust:
+    """
+    Attributes:
+        pareto_k: The tail index of p/q. It cannot see a mode that q never visits.
+        linear_response: Corrected standard deviations, shaped like the parameters.
+        nuts_sd: NUTS's, with the components matched, if it was run and mixed.
+        against_response, against_nuts: Where q's sds fall furthest short of those.
+        response_against_nuts: Likewise for the corrected sds.
+        largest_shift: How far q's means are from NUTS's at most, in its sds.
+        explained: The part of `shape` that narrowness accounts for, by linear response.
+        shape, shape_se: The nats lost to q's shape and missed modes, if the evidence is reliable.
+    """
+
+    method: str
+    pareto_k: float
+    linear_response: Parameters | None
+    nuts_sd: Parameters | None
+    against_response: Narrowest | None
+    against_nuts: Narrowest | None
+    response_against_nuts: Narrowest | None
+    largest_shift: float | None
+    explained: float | None
+    shape: float | None
+    shape_se: float | None
+
+    @property
+    def _too_narrow(self) -> Narrowest | None:
+        found = self.against_nuts or self.against_response
+        return found if found and found.ratio < NARROW else None
+
+    @property
+    def _misshapen(self) -> bool:
+        return self.shape is not None and self.shape - 2 * (self.shape_se or 0) > MISSHAPEN
+
+    @property
+    def _shifted(self) -> bool:
+        return self.largest_shift is not None and self.largest_shift > SHIFTED
+
+    @property
+    def _unchecked(self) -> bool:
+        return self.against_nuts is None and self.against_response is None
+
+    @property
+    def _heavy(self) -> bool:
+        """A heavy tail counts unless the gap shows directly that q is close."""
+        return self.pareto_k > HEAVY_TAIL and (self.shape is None or self.shape > MISSHAPEN / 2)
+
+    @property
+    def trusted(self) -> bool:
+        doubts = self._too_narrow, self._misshapen, self._shifted, self._heavy, self._unchecked
+        return not any(doubts)
+
+    @property
+    def verdict(self) -> str:
+        """What holds, and what to use where it does not."""
+        opening = "can be used as it is" if self.trusted else "should not be used as it is"
+        return " ".join(
+            [f"{self.method}'s posterior {opening}.", *self._grounds(), *self._remedy()]
+        )
+
+    def _grounds(self) -> Iterator[str]:
+        source = "NUTS's" if self.against_nuts else "the linear-response"
+        if found := self._too_narrow:
+            yield (
+                f"Its intervals are too narrow: the sd of {found.parameter} is {found.ratio:.0%} "
+                f"of {source} one."
+            )
+        elif found := self.against_nuts or self.against_response:
+            yield f"Each sd is at least {min(found.ratio, 1):.0%} of {source} one."
+        else:
+            yield "Its sds could not be checked by linear response."
+        if self._shifted:
+            yield f"Its means are up to {self.largest_shift:.1f} sds from NUTS's."
+        if self.shape is None:
+            yield "Without a reliable evidence, a missed mode cannot be ruled out."
+        elif self._misshapen:
+            yield f"Its shape, or a mode that it misses, costs {self.shape:.1f} nats."
+        else:
+            yield f"Its shape and any missed modes cost {max(self.shape, 0):.2f} nats."
+        if self.pareto_k > HEAVY_TAIL:
+            yield f"Pareto k is {self.pareto_k:.2f}, so its tails are too light to be reweighted."
+        elif math.isfinite(self.pareto_k):
+            yield f"Pareto k is {self.pareto_k:.2f}."
+
+    def _remedy(self) -> Iterator[str]:
+        if self.trusted:
+            return
+        check = self.response_against_nuts
+        if check is not None:
+            repaired = check.ratio >= NARROW and not self._shifted
+        else:
+            repaired = self._too_narrow is not None and self._is_local
+        if repaired:
+            yield "Keep its means and use the linear-response sds, or use nuts."
+        else:
+            yield "Use nuts for intervals."
+
+    @property
+    def _is_local(self) -> bool:
+        """Whether narrowness accounts for q's loss, which leaves no room for a missed mode."""
+        if self.explained is None or self.shape is None:
+            return False
+        return self.shape - self.explained < MISSHAPEN / 2

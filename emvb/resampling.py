@@ -1,0 +1,162 @@
+"""`bootstrap`: standard errors and intervals from refits, which need no large-sample theory."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Array, Parameters, Rng
+from emvb.data import Data
+from emvb.errors import EmvbWarning, InputError, require_count
+from emvb.fitting import Options
+from emvb.frozen import plain
+from emvb.inference.em import Ascent
+from emvb.inference.loop import CONVERGED
+from emvb.inference.relabel import best_orders, witness
+from emvb.inference.search import climb
+from emvb.inference.sweep import Sweep, numerics
+from emvb.methods import METHODS
+from emvb.models.hmm import edges_of
+from emvb.priors.block import permuted, public_values
+from emvb.progress import steps
+from emvb.results import Fit
+from emvb.results.display import places
+from emvb.tables import Grid, number
+
+#: With fewer sequences than this, there are too few to resample, and they are simulated instead.
+_ENOUGH_SEQUENCES = 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bootstrap:
+    """
+    Attributes:
+        draws: Each block's estimate in each sound replicate, with components matched to the fit's.
+        failures: How many replicates were degenerate or did not converge, and so are left out.
+        parametric: Whether the data were simulated from the fit, rather than resampled.
+    """
+
+    fit: Fit
+    draws: Parameters
+    failures: int
+    parametric: bool
+
+    @property
+    def standard_errors(self) -> Parameters:
+        return {name: values.std(axis=0, ddof=1) for name, values in self.draws.items()}
+
+    def intervals(self, level: float = 0.95) -> Parameters:
+        """Percentile intervals: each block with a leading axis for the two ends."""
+        if not 0 < level < 1:
+            raise InputError(f"level must be between 0 and 1, not {level!r}")
+        ends = [(1 - level) / 2, (1 + level) / 2]
+        return {name: np.quantile(values, ends, axis=0) for name, values in self.draws.items()}
+
+    @property
+    def replicates(self) -> int:
+        return len(next(iter(self.draws.values())))
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("replicates", "failures", "parametric", "standard_errors")
+        return plain(
+            {name: getattr(self, name) for name in names} | {"intervals": self.intervals()}
+        )
+
+    def _grid(self) -> Grid:
+        errors, ends, rows = self.standard_errors, self.intervals(), []
+        for name, block, at in places(self.fit.joint):
+            if block in self.fit.joint.free:
+                values = self.fit.parameters[block][at], *(end[at] for end in ends[block])
+                estimate, low, high = (number(value, errors[block][at]) for value in values)
+                rows.append((name, estimate, number(errors[block][at]), low, high))
+        kind = "simulated" if self.parametric else "resampled"
+        above = [f"Bootstrap: {self.replicates:,} {kind} data sets, and {self.failures:,} left out"]
+        return Grid(("parameter", "estimate", "standard error", "2.5%", "97.5%"), rows, above)
+
+    def __repr__(self) -> str:
+        return self._grid().text()
+
+    def _repr_html_(self) -> str:
+        return self._grid().html()
+
+
+def bootstrap(
+    fit: Fit,
+    replicates: int = 200,
+    *,
+    parametric: bool | None = None,
+    seed: int | None = 0,
+    progress: bool = False,
+) -> Bootstrap:
+    """Refit an `em`, `map` or `hard-em` fit to new versions of its data, starting from the fit.
+
+    Args:
+        parametric: Whether to simulate from the fit, keeping the pattern of missing cells, or to
+            resample the rows (for an HMM, whole sequences). By default it resamples, unless there
+            are fewer than 20 sequences.
+    """
+    if not isinstance(fit, Fit) or METHODS[fit.method].is_bayesian or not fit.usable:
+        raise InputError("bootstrap needs a usable fit by em, map or hard-em")
+    replicates, options = require_count("replicates", replicates, least=2), Options(seed=seed)
+    problem, joint, rng = fit.conditional_problem, fit.joint, options.rng()
+    data, hard = problem.data, METHODS[fit.method].hard
+    edges = edges_of(data) if fit.model.sequential else np.arange(len(data) + 1)
+    copies = data.frequencies()[edges[:-1]]
+    if (copies % 1).any():
+        raise InputError("bootstrap needs whole-number weights, which count repeated observations")
+    if parametric is None:
+        parametric = fit.model.sequential and bool(copies.sum() < _ENOUGH_SEQUENCES)
+    if not parametric and copies.sum() < 2:
+        raise InputError("one sequence cannot be resampled; use parametric=True")
+    renew = (_simulator if parametric else _resampler)(fit, data, edges, copies)
+
+    stopping = replace(options.stopping(data.n), tol=1e-5, accelerate=not hard)
+    found = []
+    with numerics():
+        rows = witness(Sweep(joint, problem.condensed, problem.threads))
+        claims = rows.marginals(fit.beliefs)[0] / rows.data.frequencies()
+        for _ in steps(range(replicates), "Bootstrap", progress):
+            sweep = Sweep(joint, problem.with_data(renew(rng)).condensed, problem.threads)
+            best = climb(Ascent(sweep, hard), fit.beliefs, stopping)
+            if best.status == CONVERGED:
+                order = best_orders(rows.marginals(best.beliefs), claims, joint.classes)
+                found.append(
+                    public_values(joint.blocks, permuted(joint.blocks, best.beliefs, order))
+                )
+    if len(found) < 2:
+        raise InputError("almost every replicate was degenerate; try a smaller k, or map")
+    if failures := replicates - len(found):
+        message = f"{failures} of {replicates} replicates were degenerate or did not converge"
+        warnings.warn(f"{message}, so the errors may be too small", EmvbWarning, stacklevel=2)
+    draws = {name: np.concatenate([each[name] for each in found]) for name in joint.blocks}
+    return Bootstrap(fit, draws, failures, parametric)
+
+
+def _resampler(fit: Fit, data: Data, edges: Array, copies: Array) -> Callable[[Rng], Data]:
+    """A unit that is drawn several times just weighs more, so no row is copied."""
+
+    def resample(rng: Rng) -> Data:
+        drawn = rng.multinomial(int(copies.sum()), copies / copies.sum())
+        return replace(data, weights=np.repeat(drawn, np.diff(edges)).astype(float))
+
+    return resample
+
+
+def _simulator(fit: Fit, data: Data, edges: Array, copies: Array) -> Callable[[Rng], Data]:
+    units = np.repeat(np.arange(len(copies)), copies.astype(int))
+    lengths = np.diff(edges)[units]
+    rows = np.repeat(edges[units] - np.cumsum(lengths) + lengths, lengths) + np.arange(
+        lengths.sum()
+    )
+    template = data.unweighted().take(rows, lengths if fit.model.sequential else None)
+
+    def simulate(rng: Rng) -> Data:
+        labels, values = fit.joint.sample(fit.beliefs, lengths, rng)
+        known = None if template.labels is None else np.where(template.labels < 0, -1, labels)
+        return replace(
+            template, values=np.where(np.isnan(template.values), np.nan, values), labels=known
+        )
+
+    return simulate
