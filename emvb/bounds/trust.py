@@ -95,8 +95,8 @@ class Trust:
         """What holds, and what to use where it does not."""
         opening = "can be used as it is" if self.trusted else "should not be used as it is"
         return " ".join(
-            [f"{self.method}'s posterior {opening}.", *self._grounds(), *self._remedy()]
-        )
+            [f"{self.method}'s posterior {opening}.", *self._grounds(), self.remedy]
+        ).strip()
 
     def _grounds(self) -> Iterator[str]:
         source = "NUTS's" if self.against_nuts else "the linear-response"
@@ -106,7 +106,7 @@ class Trust:
                 f"of {source} one."
             )
         elif found := self.against_nuts or self.against_response:
-            yield f"Each sd is at least {min(found.ratio, 1):.0%} of {source} one."
+            yield f"No sd is below {min(found.ratio, 1):.0%} of {source} one."
         else:
             yield "Its sds could not be checked by linear response."
         if self._shifted:
@@ -122,18 +122,18 @@ class Trust:
         elif math.isfinite(self.pareto_k):
             yield f"Pareto k is {self.pareto_k:.2f}."
 
-    def _remedy(self) -> Iterator[str]:
+    @property
+    def remedy(self) -> str:
         if self.trusted:
-            return
+            return ""
         check = self.response_against_nuts
         if check is not None:
             repaired = check.ratio >= NARROW and not self._shifted
         else:
             repaired = self._too_narrow is not None and self._is_local
         if repaired:
-            yield "Keep its means and use the linear-response sds, or use nuts."
-        else:
-            yield "Use nuts for intervals."
+            return "Keep its means and use the linear-response sds, or use nuts."
+        return "Use nuts for intervals."
 
     @property
     def _is_local(self) -> bool:

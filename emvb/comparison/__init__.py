@@ -8,6 +8,7 @@ from emvb.comparison import plan
 from emvb.comparison.estimates import side_by_side
 from emvb.comparison.result import Comparison
 from emvb.comparison.staircase import staircase
+from emvb.comparison.truth import Truth, measure_all
 from emvb.errors import EmvbWarning, describe, require_count
 from emvb.fitting import Options, solve
 from emvb.fitting.checks import missing_note
@@ -30,6 +31,7 @@ def compare(
     methods: str | Sequence[str] | None = None,
     *,
     folds: int = 5,
+    evidence: bool = True,
     seed: int | None = 0,
     threads: int | None = None,
     progress: bool = False,
@@ -45,6 +47,7 @@ def compare(
         methods: Names, as a list or separated by commas. By default em, vb, advi and
             fullrank-advi, less any that does not suit the model or would take minutes.
         folds: How many parts are held out in turn; 0 skips held-out scoring.
+        evidence: Whether to estimate ln p(x), and measure each variational fit against it.
         progress: Whether to show progress bars on standard error.
         options: As for `emvb.fit`, like the other arguments. They apply to every method.
 
@@ -61,6 +64,7 @@ def compare(
     fits, errors = _fit_all(problem, chosen, settings, progress)
     usable = [name for name, fit in fits.items() if fit.usable]
     scores, unscored = _score_all(problem, usable, settings, folds, progress)
+    truth = measure_all(problem, fits, settings, progress) if evidence else Truth(None, {}, [])
 
     notes = _merged_notes(fits)
     for note in (*notes, *(f"{name} failed: {error}" for name, error in errors.items())):
@@ -76,7 +80,9 @@ def compare(
         held_out=scores,
         staircase=staircase(problem, settings.rng()),
         seed=settings.seed,
-        notes=(*notes, *unscored),
+        evidence=truth.evidence,
+        diagnoses=truth.diagnoses,
+        notes=(*notes, *unscored, *truth.notes),
     )
 
 

@@ -27,9 +27,7 @@ def seconds(problem: Problem, method: str) -> float:
         "fullrank-advi": 8_000 + 12 * size**2,
         "nuts": 20_000,
     }.get(method, 200)
-    # Forward-backward and the integration of missing cells each cost several plain passes.
-    burden = (4 if problem.model.sequential else 1) * (4 if data.missing else 1)
-    return 1e-9 * passes * burden * Sweep(problem.joint(), data).work
+    return 1e-9 * passes * Sweep(problem.joint(), data).work
 
 
 def choose_methods(

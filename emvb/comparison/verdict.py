@@ -4,23 +4,24 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from emvb.bounds.trust import NARROW
 from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.methods import EVIDENCE, METHODS
 from emvb.report import Finding, Results, Tone, Verdict
 from emvb.report.tables import by_target
-from emvb.report.words import listed, nats, percent, sentence
+from emvb.report.words import listed, percent, sentence
 from emvb.results.display import BOUNDARY
+from emvb.tables import nats
 
 #: Estimates agree if none is further than this many standard deviations from the other's.
 AGREEMENT = 1.0
-#: An sd is too narrow below this share of the yardstick's, and wider above its inverse.
-NARROW = 0.8
 
 FITS = "Fits"
 ESTIMATES = "Estimates"
 INTERVALS = "Intervals"
 PREDICTION = "Prediction"
 BOUNDS = "Bounds"
+POSTERIORS = "Posteriors"
 
 
 def trouble(results: Results) -> Iterator[Finding]:
@@ -168,7 +169,7 @@ def prediction(results: Results) -> Iterator[Finding]:
 def bounds(results: Results) -> Iterator[Finding]:
     """The tightest lower bound on the evidence. Likelihoods have another target, and stay out."""
     fits = by_target(results.usable.values()).get(EVIDENCE, [])
-    if len(fits) > 1:
+    if len(fits) > 1 and not (results.evidence and results.evidence.reliable):
         best, worst = fits[0], fits[-1]
         lead = (best.elbo or 0.0) - (worst.elbo or 0.0)
         text = (
@@ -178,6 +179,45 @@ def bounds(results: Results) -> Iterator[Finding]:
         yield Finding(BOUNDS, Tone.NEUTRAL, text)
 
 
+def truth(results: Results) -> Iterator[Finding]:
+    """The evidence, and how far below it each bound is."""
+    if (evidence := results.evidence) and evidence.reliable:
+        value = nats(evidence.log_evidence, evidence.log_evidence_se)
+        text = f"The evidence {evidence.target} is {value} nats, by {evidence.method}."
+        if evidence.prior_follows_scale:
+            text += " It depends on the data's scale, through the default prior."
+        if changes := [abs(each.change) for each in evidence.sensitivity if each.reliable]:
+            text += f" A prior half or twice as wide moves it by up to {max(changes):.1f}."
+        yield Finding(BOUNDS, Tone.NEUTRAL, text)
+    elif evidence:
+        text = f"The evidence is not reliable, so no gap to it is given: {evidence.notes[0]}"
+        yield Finding(BOUNDS, Tone.CAUTION, sentence(text))
+    if measured := [each for each in results.diagnoses.values() if each.gap.total]:
+        first = next((each for each in measured if each.method == "vb"), measured[0])
+        others = [
+            f"{nats(each.gap.total.value)} for {each.method}"
+            for each in measured
+            if each is not first and each.gap.total
+        ]
+        rest = f" The gap is {listed(others)}." if others else ""
+        yield Finding(BOUNDS, Tone.NEUTRAL, first.gap_in_words + rest)
+
+
+def trust(results: Results) -> Iterator[Finding]:
+    """Whether each variational posterior can be used as it is."""
+    verdicts = [each.trust for each in results.diagnoses.values() if each.trust]
+    if sound := [each.method for each in verdicts if each.trusted]:
+        text = f"The posterior from {listed(sound)} can be used as it is."
+        if any(each.trusted and each.shape is None for each in verdicts):
+            text += " Without a reliable evidence, though, a missed mode cannot be ruled out."
+        yield Finding(POSTERIORS, Tone.GOOD, text)
+    doubted = {each.method: each.remedy for each in verdicts if not each.trusted}
+    for remedy in dict.fromkeys(doubted.values()):
+        names = listed(name for name, own in doubted.items() if own == remedy)
+        text = f"The posterior from {names} should not be used as it is. {remedy}"
+        yield Finding(POSTERIORS, Tone.CAUTION, text)
+
+
 RULES: list[Callable[[Results], Iterator[Finding]]] = [
     trouble,
     agreement,
@@ -185,6 +225,8 @@ RULES: list[Callable[[Results], Iterator[Finding]]] = [
     widths,
     prediction,
     bounds,
+    truth,
+    trust,
 ]
 
 
@@ -212,6 +254,8 @@ def _headline(results: Results) -> str:
         return "The method matters here: the estimates differ by more than their uncertainty."
     narrow = any(finding.tone is Tone.CAUTION for finding in widths(results))
     caveat = " But some variational intervals are too narrow." if narrow else ""
+    if not narrow and any(finding.tone is Tone.CAUTION for finding in trust(results)):
+        caveat = " But not every variational posterior can be used as it is."
     if "em" not in usable or not any(METHODS[name].is_bayesian for name in usable):
         return f"The methods agree on the estimates.{caveat}"
     if _flaw_of_em(results):

@@ -6,6 +6,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data import Data
+from emvb.data.profile import Profile
 from emvb.errors import InputError
 from emvb.families.base import PER_COLUMN
 from emvb.kernels.linalg import invert, outer, whiten
@@ -19,16 +20,18 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
 
     By default a component is expected to span 1/k of each column's standard deviation, on the
     weakest evidence for which that expectation exists, and to lie within about ten of its own
-    standard deviations of the data's mean.
+    standard deviations of the data's mean. Both expectations give way to `_tightness`.
     """
     profile, (k, d) = setting.profile, setting.per_column
     spread = _project(np.diag(profile.variance), layout)
-    sd = np.sqrt(np.diag(spread))
+    sd, tightness = np.sqrt(np.diag(spread)), _tightness(profile, k)
+    expected = _project(np.diag(tightness * profile.variance / k**2), layout)
 
     centre = np.full((k, d), setting.hyperparameter("mean", profile.mean, above=-np.inf))
     on_means: Normal | ScaledNormal
     if setting.stated("mean_covariance") is None:
-        on_means = ScaledNormal(centre, np.full(k, setting.hyperparameter("mean_precision", 0.01)))
+        strength = setting.hyperparameter("mean_precision", 0.01 * tightness.min())
+        on_means = ScaledNormal(centre, np.full(k, strength))
     elif setting.stated("mean_precision") is None:
         unshared = Covariances((k, d // layout.b, layout.b, layout.b), k, d)
         covariance = _matrix(setting, "mean_covariance", spread, unshared)
@@ -40,7 +43,7 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
         )
 
     freedom = setting.hyperparameter("degrees_of_freedom", layout.b + 2, above=layout.b - 1)
-    scale = _blocks(_matrix(setting, "scale", spread / k**2, layout), layout)
+    scale = _blocks(_matrix(setting, "scale", expected, layout), layout)
     on_matrices = InverseWishart(np.full(layout.shape[:2], freedom), scale)
     return setting.block(
         "means", on_means, Real((k, d)), PER_COLUMN, guess=profile.mean, unit=sd, parent=matrices
@@ -52,6 +55,18 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
         guess=_blocks(spread, layout),
         unit=_blocks(outer(sd, sd), layout),
     )
+
+
+def _tightness(profile: Profile, k: int) -> Array:
+    """For each column, the share of (sd / k)² that its densest part suggests for a component.
+
+    Distant clusters or an outlier inflate a column's variance, and a prior of that scale would
+    swamp the rows. Half of a Gaussian with 1/k of the rows spans 1.35 of its sds; twice the sd that
+    this implies is allowed for. A span of 0 comes from ties, and says nothing.
+    """
+    span = profile.shortest_span(1 / (2 * k))
+    shares = (2 * span / 1.35 * k) ** 2 / profile.variance
+    return np.where(span > 0, np.clip(shares, 1e-24, 1), 1.0)
 
 
 def _blocks(matrix: Array, layout: Covariances) -> Array:

@@ -91,7 +91,7 @@ def _advi(
 ) -> dict[str, Any]:
 
     density, full_rank = problem.density(), method.name == "fullrank-advi"
-    max_iter = options.stopping(0).max_iter
+    max_iter = None if options.max_iter is None else max(options.max_iter, 1)
     climbs = [optimise(density, q, full_rank, max_iter, rng) for q in _gaussians(density, centres)]
     best = (
         climbs[0]
@@ -126,7 +126,7 @@ def _variational(
     elbo, error = estimate_elbo(density, q, rng)
     status = FAILED if not np.isfinite(elbo) else CONVERGED if converged else MAX_ITER
     reasons = {
-        MAX_ITER: "ADVI reached max_iter, or its most draws, before its ELBO settled",
+        MAX_ITER: "ADVI stopped before its ELBO settled; a large max_iter lifts its limit on work",
         FAILED: "ADVI's ELBO is not finite: the Gaussian reaches parameters that overflow",
     }
     half = q.sample(options.draws // 2, rng)

@@ -26,7 +26,7 @@ class Options:
         max_iter: The most E and M steps in one run, or gradients in ADVI; 10,000 by default.
         tol: When to stop; 0 never stops early. By default 1e-8, rising with n to 1e-4 at a million.
         stop: What `tol` bounds: the projected remaining "gain" in nats, or a step in "parameters".
-        accelerate: Whether to extrapolate, by SQUAREM and Anderson. Every accepted step still climbs.
+        accelerate: Whether to extrapolate. Every step that is kept still climbs.
         init: A previous fit, or a dict shaped like `Fit.parameters`.
         trace: Whether to record ln p, F, Q, H and KL after each half step.
         grow: Whether to start from one component and split for as long as the ELBO rises.

@@ -22,6 +22,7 @@ SETTLED = 0.02
 MOST_DRAWS = 2**15
 #: Monte Carlo effort stops growing when one more step would pass about this many nanoseconds.
 _PATIENCE = 2e9
+_ALLOWANCE = 4e10
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,31 +69,44 @@ def balanced_noise(count: int, size: int, rng: Rng) -> Array:
     return np.concatenate([half, -half])
 
 
-def optimise(density: Density, start: GaussianQ, full_rank: bool, max_iter: int, rng: Rng) -> Climb:
-    """Climb from `start`, whose shape also sets the scale of the search."""
+def optimise(
+    density: Density, start: GaussianQ, full_rank: bool, max_iter: int | None, rng: Rng
+) -> Climb:
+    """Climb from `start`, whose shape also sets the scale of the search.
+
+    Without `max_iter`, the limit is about a minute of work or a hundred gradients, if that is more.
+    """
     q, geometry = start, start.root
     if not full_rank:
         # For a Gaussian posterior, the best mean field has the conditional variances.
         inverse = solve_triangular(geometry, np.eye(len(geometry)), lower=True)
         q = GaussianQ(q.mean, np.diag((inverse**2).sum(axis=0) ** -0.5))
     count, values = max(32, 2 * density.size + 16), list[float]()
+    work, converged = _ALLOWANCE, False
     for stage in range(12):
-        before = len(values)
+        before, each = len(values), count * (density.sweep.work + 1000 + 100 * density.size)
+        allowed = max(int(work / each), 100 - before) if max_iter is None else max_iter - before
+        if allowed < 1:
+            break
         q = _climb(
             density,
             q,
             geometry,
             balanced_noise(count, density.size, rng),
             full_rank,
-            max_iter - before,
+            allowed,
             values,
         )
         geometry = q.root if full_rank else geometry
         gain = max(values[before:]) - values[before]
         # Two stages can agree by luck, so cheap problems are held to more draws.
         enough = count >= 512 or count * density.sweep.work > _PATIENCE / 50
-        converged = bool(stage > 0 and gain < SETTLED and enough)
-        if converged or len(values) >= max_iter or count >= MOST_DRAWS:
+        used = len(values) - before
+        converged, work = (
+            bool(stage > 0 and gain < SETTLED and enough and used < allowed),
+            work - used * each,
+        )
+        if converged or count >= MOST_DRAWS:
             break
         count = min(MOST_DRAWS, count * (4 if count * density.sweep.work < _PATIENCE / 50 else 2))
     return Climb(q, converged, np.column_stack([np.arange(len(values)), values]))

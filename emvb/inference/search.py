@@ -80,8 +80,10 @@ def search(
     whole, joint, data = States(ascent), ascent.sweep.joint, ascent.sweep.data
     rows = max(SEARCH_ROWS, joint.k * max(200, 20 * len(data.columns)))
 
-    def sampled(favoured: Array | None = None) -> States:
+    def sampled(favoured: Array | None = None, inflated: bool = False) -> States:
         sample = joint.subsample(data, rows, rng, favoured)
+        if inflated:
+            sample = replace(sample, weights=sample.frequencies() * data.n / sample.n)
         return States(replace(ascent, sweep=Sweep(joint, sample, ascent.sweep.threads)))
 
     starts = Starts(sampled() if len(data) > 1.5 * rows else whole, rng)
@@ -93,9 +95,14 @@ def search(
     tally = _tally(opening, best, accepted)
     if starts.states is not whole:
         finalists = _finalists(best, opening)
-        # A sample can miss a rare cluster. If some rows look like one, search again with them in.
+        others = []
+        # A sample can miss a rare cluster, or be too small to justify a component under a prior.
         if len(strangers := _strangers(whole, finalists[0])):
-            _, second, _ = _explore(Starts(sampled(strangers), rng), stopping, restarts, grow)
+            others.append(sampled(strangers))
+        if best.counts[winner(best)].min() < moves.UNUSED:
+            others.append(sampled(inflated=True))
+        for states in others:
+            _, second, _ = _explore(Starts(states, rng), stopping, restarts, grow)
             finalists.append(second.state[winner(second)])
         best = race(whole, np.array(finalists), stopping)
     return _optimum(best, tally)
@@ -143,10 +150,10 @@ def _improve(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, int]
     k, blocks = states.joint.k, states.joint.blocks.values()
     may_empty = any(block.role.uses_prior for block in blocks)
     while k > 1 and runs.status[best := winner(runs)] == CONVERGED:
-        if not accepted and _is_settled(runs, best):
-            break
         q = states.sweep.marginals(states.unpack(runs.state[[best]]))[0] / starts.weights
-        guesses = moves.propose(starts, q, round(max(8, 3 * k) * _effort(states)), may_empty)
+        if not accepted and _is_settled(runs, best, q):
+            break
+        guesses = moves.propose(starts, q, round(max(12, 3 * k) * _effort(states)), may_empty)
         bar = runs.value[best] + AGREEMENT / 10
         rivals = race(states, starts.from_guesses(guesses), stopping, bar)
         if standings(rivals).max() <= bar:
@@ -155,10 +162,11 @@ def _improve(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, int]
     return runs, accepted
 
 
-def _is_settled(runs: Runs, best: int) -> bool:
-    """Whether so many starts agree on so few components that moves are not worth their time."""
+def _is_settled(runs: Runs, best: int, q: Array) -> bool:
+    """Whether most starts agree on two distinct components, so that moves are a waste of time."""
     agreed = np.abs(runs.value - runs.value[best]) < AGREEMENT
-    return runs.states.joint.k == 2 and agreed.sum() > max(5, len(agreed) / 2)
+    distinct = q.max(axis=0).mean() > 0.97
+    return bool(len(q) == 2 and distinct and agreed.sum() > max(5, len(agreed) / 2))
 
 
 def _finalists(best: Runs, opening: Runs) -> list[Array]:

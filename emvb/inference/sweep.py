@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -43,11 +43,13 @@ class Sweep:
         self._keep = keep and small
         self._shards: dict[int, Shard] = {}
 
-    @property
+    @cached_property
     def work(self) -> int:
         """Roughly the nanoseconds that one E-step takes."""
         parameters = sum(block.guess.size for block in self.joint.blocks.values())
-        return len(self.data) * (4 * self.joint.k + parameters // 8)
+        # Forward-backward and the integration of missing cells each cost several plain passes.
+        burden = (1 if self.spans[0].edges is None else 3) * (2 if self.data.missing else 1)
+        return burden * len(self.data) * (4 * self.joint.k + parameters // 8)
 
     def _shard(self, index: int) -> Shard:
         if (shard := self._shards.get(index)) is None:

@@ -1,5 +1,8 @@
 """Gaussian approximations to and from PyMC's own objects."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,9 +29,21 @@ def to_approximation(problem: Problem, q: GaussianQ, full_rank: bool) -> Any:
     return approximation
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """pm.fit logs its last loss, whether or not it shows progress."""
+    logger = logging.getLogger("pymc.variational.inference")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def stock_fit(problem: Problem, steps: int, rng: Rng) -> tuple[GaussianQ, Array]:
     """`pm.fit` with every default, and its history of one-draw ELBO estimates."""
-    with build(problem.joint(), problem.data):
+    with build(problem.joint(), problem.data), _quiet():
         approximation = pm.fit(steps, random_seed=int(rng.integers(2**31)), progressbar=False)
     stored = {name: v.get_value() for name, v in approximation.groups[0].shared_params.items()}
     history = np.column_stack([np.arange(steps), -approximation.hist])

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from importlib.metadata import version
 from platform import python_version
-from typing import Any
 
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.bounds.diagnosis import Diagnosis
+from emvb.bounds.marginal import Evidence
 from emvb.held_out import HeldOut
 from emvb.problem import Problem
 from emvb.results import Fit
@@ -70,6 +71,7 @@ class Results:
         held_out: The methods' predictive scores, or None if there are none.
         staircase: The terms of the bound along plain EM, from a rough start.
         evidence: ln p(x), or None where there is no estimate.
+        diagnoses: For each variational fit, its ladder of bounds, its gap and whether to trust it.
         notes: What the reader should know about the comparison as a whole.
     """
 
@@ -81,7 +83,8 @@ class Results:
     estimates: Estimates
     held_out: HeldOut | None
     staircase: Sequence[HalfStep]
-    evidence: Any = None
+    evidence: Evidence | None
+    diagnoses: Mapping[str, Diagnosis]
     seed: int | None
     notes: tuple[str, ...]
 

@@ -8,6 +8,7 @@ import numpy as np
 from emvb.methods import METHODS
 from emvb.report import plots, tables
 from emvb.report.data_sections import densities, states
+from emvb.report.evidence_sections import evidence, trust
 from emvb.report.page import Block, Gallery, Plot, Section, render
 from emvb.report.results import Results, Verdict
 from emvb.report.words import listed, sentence
@@ -131,6 +132,8 @@ SECTIONS: list[tuple[str, str, Callable[[Results], Iterator[Block]]]] = [
     ("tractability", "Tractability", tractability),
     ("estimates", "Estimates and intervals", estimates),
     ("bounds", "Bounds, by target", bounds),
+    ("evidence", "The evidence and the gap", evidence),
+    ("trust", "Can each posterior be trusted?", trust),
     ("held-out", "Held-out prediction", held_out),
     ("time", "Time", timings),
     ("densities", "Data and fitted densities", densities),

@@ -6,9 +6,9 @@ import numpy as np
 
 from emvb.methods import METHODS
 from emvb.report.results import Column, Results
-from emvb.report.words import greek, nats
+from emvb.report.words import greek
 from emvb.results import Fit
-from emvb.tables import Grid, number
+from emvb.tables import Grid, nats, number
 
 MOST_PARAMETERS = 40
 _MOST_NUMBERS = 16

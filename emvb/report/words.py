@@ -1,6 +1,5 @@
 """Numbers and lists as they read in a sentence or a table's cell."""
 
-import math
 from collections.abc import Iterable
 
 
@@ -13,19 +12,6 @@ def listed(names: Iterable[str]) -> str:
 def sentence(text: str) -> str:
     """A note with a full stop. It keeps its case, since it may begin with a name."""
     return text if text.endswith(".") else f"{text}."
-
-
-def nats(value: float | None, se: float | None = None, digits: int = 2) -> str:
-    """A total with its standard error, if it has one; a dash for nothing."""
-    if value is None or math.isnan(value):
-        return "–"
-    if math.isinf(value):
-        return "−∞" if value < 0 else "∞"
-    style = f"z,.{digits}f" if abs(value) < 1e12 else ".3g"
-    if not (se and math.isfinite(se)):
-        return f"{value:{style}}"
-    # A small error is rounded up, since "± 0.00" would claim that there is none.
-    return f"{value:{style}} ± {max(se, 10**-digits):{style}}"
 
 
 def percent(share: float) -> str:

@@ -131,7 +131,7 @@ def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
     record |= {name: tuple(record[name]) for name in _TUPLES}
     fit = Fit(
         spec=Spec.from_keys(record["spec"], family),
-        profile=Profile(tuple(own["columns"]), levels, own["mean"], own["variance"]),
+        profile=Profile(**own | {"columns": tuple(own["columns"]), "levels": levels}),
         beliefs={
             name: _BELIEFS[kind](**arrays) for name, (kind, arrays) in record["beliefs"].items()
         },

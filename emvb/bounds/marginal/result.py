@@ -55,7 +55,7 @@ class Evidence:
         names = [each.name for each in fields(self) if each.metadata.get("exported", True)]
         return {name: plain(getattr(self, name)) for name in names}
 
-    def _grid(self) -> Grid:
+    def grid(self) -> Grid:
         def row(label: str, found: Any, change: str = "") -> tuple[str, ...]:
             value, error = found.log_evidence, found.log_evidence_se
             figures = (f"{value:.3f}", f"{error:.3f}") if error else (f"{value:.6f}", "exact")
@@ -78,7 +78,7 @@ class Evidence:
         return Grid(header, rows, above, self.notes, left=2, below=below)
 
     def __repr__(self) -> str:
-        return self._grid().text()
+        return self.grid().text()
 
     def _repr_html_(self) -> str:
-        return self._grid().html()
+        return self.grid().html()

@@ -8,7 +8,7 @@ with plots.styled():
 
 from emvb.report.plots.criteria import criterion, sheet
 from emvb.report.plots.data import clusters, contours, marginal, profiles
-from emvb.report.plots.figures import differences, history, intervals, staircase
+from emvb.report.plots.figures import differences, history, intervals, ladder, staircase
 from emvb.report.plots.series import decoded, smoothed, transitions
 from emvb.report.plots.style import LOOKS, PALETTE, PANEL, WIDE, panel, styled, svg
 
@@ -24,6 +24,7 @@ __all__ = [
     "differences",
     "history",
     "intervals",
+    "ladder",
     "marginal",
     "panel",
     "profiles",

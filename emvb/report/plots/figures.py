@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
+from emvb.bounds.diagnosis import Diagnosis
+from emvb.bounds.rungs import APPROXIMATION, ESTIMATE, LOWER
 from emvb.held_out import HeldOut
-from emvb.report.plots.style import FAINT, INK, LOOKS, SOFT
+from emvb.report.plots.style import FAINT, INK, LOOKS, SOFT, Look
 from emvb.report.results import Results
 from emvb.report.tables import objective_name, step_name
-from emvb.report.words import shortened
+from emvb.report.words import greek, shortened
 from emvb.results import Fit
 from emvb.stepwise import HalfStep
 
@@ -51,6 +53,37 @@ def differences(axes: Axes, held: HeldOut) -> None:
     axes.axvline(0, color=LOOKS[held.best or ""].colour, linewidth=1)
     axes.set_yticks(range(len(gaps)), list(gaps))
     axes.set(ylim=(len(gaps) - 0.5, -0.5), xlabel=f"held-out nats, minus {held.best}'s")
+
+
+def ladder(axes: Axes, diagnoses: Sequence[Diagnosis]) -> None:
+    """Each rung minus the evidence if that is reliable, with 95% Monte Carlo intervals."""
+    truth = diagnoses[0].evidence
+    truth = truth if truth and truth.reliable else None
+    origin = truth.log_evidence if truth else 0.0
+    rungs = {rung.name: rung.kind for each in diagnoses for rung in each.ladder}
+    names = sorted(rungs, key=lambda name: [LOWER, ESTIMATE, APPROXIMATION].index(rungs[name]))
+    for place, each in enumerate(diagnoses):
+        for rung in each.ladder:
+            shared = rung.kind == APPROXIMATION
+            y = names.index(rung.name) + (not shared) * 0.6 * ((place + 0.5) / len(diagnoses) - 0.5)
+            look, x = Look(INK, "o") if shared else LOOKS[each.method], rung.value - origin
+            axes.hlines(y, x - 2 * rung.se, x + 2 * rung.se, color=look.colour, linewidth=1)
+            axes.plot(x, y, **look.dot, markerfacecolor=None if rung.kind == LOWER else "white")
+    # An upper estimate can be hundreds of nats away, which would hide the bounds.
+    lows = [rung.value - origin for each in diagnoses for rung in each.ladder if rung.kind == LOWER]
+    if len(shown := [x for x in (*lows, *([0.0] if truth else [])) if np.isfinite(x)]):
+        left, right, room = *axes.get_xlim(), max(np.ptp(shown), 0.5)
+        axes.set_xlim(max(left, min(shown) - room), min(right, max(shown) + 1.5 * room))
+    if truth:
+        axes.axvline(0, color=INK, linewidth=0.8)
+        axes.axvspan(-2 * truth.log_evidence_se, 2 * truth.log_evidence_se, color=FAINT, zorder=0)
+    axes.set_yticks(range(len(names)), names, fontsize=8.5)
+    axes.tick_params(axis="y", length=0, labelcolor=INK)
+    axes.grid(axis="y", linewidth=0.4)
+    axes.ticklabel_format(axis="x", useOffset=False)
+    axes.locator_params(axis="x", nbins=5)
+    target = greek(diagnoses[0].target)
+    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel=f"nats, minus {target}" if truth else "nats")
 
 
 def history(axes: Axes, fit: Fit) -> None:

@@ -1,0 +1,76 @@
+"""The evidence for a comparison, and each variational fit measured against it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from emvb.bounds.asymptotic import approximations
+from emvb.bounds.diagnosis import Diagnosis, evidence_for, measure
+from emvb.bounds.marginal import Evidence, estimate
+from emvb.bounds.marginal.coordinates import point_work
+from emvb.errors import describe
+from emvb.fitting import Options
+from emvb.inference.sweep import numerics
+from emvb.methods import EVIDENCE
+from emvb.problem import Problem
+from emvb.progress import steps
+from emvb.results import Fit
+
+#: Estimated seconds of one core for the evidence.
+BUDGET = 15.0
+#: A ladder takes some 500 passes over the data, so it is left out if one takes longer than this.
+_SLOWEST_PASS = 2e7
+
+
+class Truth(NamedTuple):
+    evidence: Evidence | None
+    diagnoses: dict[str, Diagnosis]
+    notes: list[str]
+
+
+@numerics()
+def measure_all(
+    problem: Problem, fits: Mapping[str, Fit], options: Options, progress: bool
+) -> Truth:
+    """Fits that keep different blocks as points have different targets, and an evidence each."""
+    usable = {name: fit for name, fit in fits.items() if fit.usable}
+    if problem.model.only_method:
+        return Truth(None, {}, [])
+    groups: dict[str, list[Fit]] = {}
+    for fit in usable.values():
+        if fit.elbo is not None:
+            groups.setdefault(str(fit.objective.target), []).append(fit)
+    found, diagnoses, notes = dict[str, Evidence](), dict[str, Diagnosis](), list[str]()
+    for target in steps(list(groups) or [EVIDENCE], "Evidence", progress, str):
+        try:
+            group = groups.get(target, [])
+            found[target], own = _measure(problem, group, usable, options)
+            diagnoses |= own
+            if group and not own:
+                notes.append("the ladder of bounds would take minutes; emvb.diagnose gives it")
+        except Exception as error:  # The fits are worth reporting without it.
+            notes.append(f"there is no estimate of {target}: {describe(error)}")
+    whole = found.get(EVIDENCE) or next(iter(found.values()), None)
+    return Truth(whole, {name: diagnoses[name] for name in fits if name in diagnoses}, notes)
+
+
+def _measure(
+    problem: Problem, group: list[Fit], usable: Mapping[str, Fit], options: Options
+) -> tuple[Evidence, dict[str, Diagnosis]]:
+    if not group:
+        return estimate(problem, seed=options.seed, budget=BUDGET), {}
+    best = max(group, key=lambda fit: fit.elbo or 0.0)
+    evidence, held = evidence_for(best, seed=options.seed, budget=BUDGET), best.conditional_problem
+    if point_work(held.density()) > _SLOWEST_PASS:
+        return evidence, {}
+    extra = approximations(held, options.seed, usable.get("em") if held is problem else None)
+    nuts = usable.get("nuts")
+
+    def against(truth: Evidence) -> dict[str, Diagnosis]:
+        return {fit.method: measure(fit, truth, nuts, extra, options.rng()) for fit in group}
+
+    diagnoses = against(evidence)
+    # If one fit's bound shows the estimate to be too low, it is too low for them all.
+    for each in diagnoses.values():
+        if evidence.reliable and each.evidence and not each.evidence.reliable:
+            return each.evidence, against(each.evidence)
+    return evidence, diagnoses

@@ -1,0 +1,116 @@
+"""The report's sections on the evidence, the gap to it, and whether to trust each posterior."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from emvb.bounds.diagnosis import Diagnosis, Nats
+from emvb.bounds.trust import Narrowest
+from emvb.report import plots
+from emvb.report.page import Block, Gallery, Plot
+from emvb.report.results import Results
+from emvb.report.tables import MOST_PARAMETERS
+from emvb.report.words import percent
+from emvb.results.display import places
+from emvb.tables import Grid, nats
+
+
+def evidence(results: Results) -> Iterator[Block]:
+    groups: dict[str, list[Diagnosis]] = {}
+    for each in results.diagnoses.values():
+        groups.setdefault(each.target, []).append(each)
+    if results.evidence:
+        yield "The evidence is the probability of the data under the model and its prior."
+        yield replace(results.evidence.grid(), above=())
+    for target, group in groups.items():
+        if results.evidence and target != results.evidence.target and (own := group[0].evidence):
+            yield f"{group[0].method} keeps some blocks as points, so it bounds {target}."
+            yield replace(own.grid(), above=())
+        yield (
+            "An ELBO falls short for three reasons: it may treat z and θ as independent; it sits "
+            "on one of several equivalent labellings, which is harmless; and q has the wrong "
+            "shape, or misses a mode."
+        )
+        yield _gaps(group)
+        size = plots.WIDE[0], 0.8 + 0.28 * max(len(each.ladder) for each in group)
+        caption = (
+            "The ladder. Filled marks are lower bounds; open ones are estimates or approximations, "
+            "which can fall on either side, or off the plot. Rungs after the ELBO with symmetry "
+            "use q averaged over the labellings."
+        )
+        panel = Plot(f"Bounds on {target}", partial(plots.ladder, diagnoses=group), size)
+        yield Gallery([panel], caption, [each.method for each in group])
+        yield _ladder(group)
+
+
+def _shown(figure: Nats | None) -> str:
+    return nats(figure.value, figure.se) if figure else "not known"
+
+
+def _gaps(group: Sequence[Diagnosis]) -> Grid:
+    gaps = [each.gap for each in group]
+    rows = [
+        (each.method, *map(_shown, (gap.factorisation, gap.symmetry, gap.shape, gap.total)))
+        for each, gap in zip(group, gaps, strict=True)
+    ]
+    below = [f"Label symmetry can cost at most {gaps[0].most_symmetry:.2f} nats here."]
+    if not gaps[0].symmetry_is_exact:
+        below.append("There are too many labellings to list, so that term errs low.")
+    header = ("method", "z–θ factorisation", "label symmetry", "shape and modes", "whole gap")
+    return Grid(header, rows, below=below)
+
+
+def _ladder(group: Sequence[Diagnosis]) -> Grid:
+    by_name = [{rung.name: rung for rung in each.ladder} for each in group]
+    kinds = {name: rung.kind for rungs in by_name for name, rung in rungs.items()}
+    rows = [
+        (name, kind, *(nats(r[name].value, r[name].se) if name in r else "–" for r in by_name))
+        for name, kind in kinds.items()
+    ]
+    return Grid(("rung", "kind", *(each.method for each in group)), rows, left=2)
+
+
+def trust(results: Results) -> Iterator[Block]:
+    verdicts = [each.trust for each in results.diagnoses.values() if each.trust]
+    if not verdicts:
+        return
+    yield from (each.verdict for each in verdicts)
+    rows = [
+        (
+            each.method,
+            f"{each.pareto_k:.2f}" if math.isfinite(each.pareto_k) else "–",
+            _share(each.against_response),
+            _share(each.against_nuts),
+        )
+        for each in verdicts
+    ]
+    header = ("method", "Pareto k", "least sd, of\nlinear response's", "least sd, of\nNUTS's")
+    yield Grid(header, rows)
+    if corrected := [each.method for each in verdicts if each.linear_response]:
+        yield (
+            "Linear response corrects a standard deviation by how far q's mean moves when the "
+            "posterior is tilted. Each cell gives a method's own sd, and then the corrected one."
+        )
+        yield _corrections(results, corrected)
+
+
+def _share(found: Narrowest | None) -> str:
+    return percent(found.ratio) if found else "–"
+
+
+def _corrections(results: Results, methods: Sequence[str]) -> Grid:
+    joint, found = results.problem.joint(), results.estimates
+    free = [place for place in places(joint) if place.block in joint.free][:MOST_PARAMETERS]
+    rows = [[place.name] for place in free]
+    for name in methods:
+        verdict, order = results.diagnoses[name].trust, found.orders[name][None]
+        corrected = (verdict.linear_response if verdict else None) or {}
+        matched = {
+            block: joint.blocks[block].permute(sds[None], order)[0]
+            for block, sds in corrected.items()
+        }
+        for row, place, own in zip(rows, free, found.methods[name].sd, strict=False):
+            pair = own, matched[place.block][place.position]
+            row.append(" → ".join(f"{sd:.3g}" for sd in pair) if own > 0 else "–")
+    return Grid(("parameter", *methods), rows)
