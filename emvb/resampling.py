@@ -19,7 +19,7 @@ from emvb.inference.search import climb
 from emvb.inference.sweep import Sweep, numerics
 from emvb.methods import METHODS
 from emvb.models.hmm import edges_of
-from emvb.priors.block import permuted, public_values
+from emvb.priors.block import off_the_edge, permuted, public_values
 from emvb.progress import steps
 from emvb.results import Fit
 from emvb.results.display import places
@@ -113,13 +113,13 @@ def bootstrap(
     renew = (_simulator if parametric else _resampler)(fit, data, edges, copies)
 
     stopping = replace(options.stopping(data.n), tol=1e-5, accelerate=not hard)
-    found = []
+    found, start = [], off_the_edge(joint.blocks, fit.beliefs)
     with numerics():
         rows = witness(Sweep(joint, problem.condensed, problem.threads))
         claims = rows.marginals(fit.beliefs)[0] / rows.data.frequencies()
         for _ in steps(range(replicates), "Bootstrap", progress):
             sweep = Sweep(joint, problem.with_data(renew(rng)).condensed, problem.threads)
-            best = climb(Ascent(sweep, hard), fit.beliefs, stopping)
+            best = climb(Ascent(sweep, hard), start, stopping)
             if best.status == CONVERGED:
                 order = best_orders(rows.marginals(best.beliefs), claims, joint.classes)
                 found.append(

@@ -14,6 +14,7 @@ from emvb.inference.gaussian_q import GaussianQ, laplace
 from emvb.kernels.linalg import invert
 from emvb.methods import METHODS, objection
 from emvb.priors import Role
+from emvb.priors.block import off_the_edge
 from emvb.problem import Problem
 from emvb.results import Fit
 
@@ -46,11 +47,7 @@ def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     if (4 * density.size + 50) * density.sweep.work > _LAPLACE_WORK or density.size > 1000:
         return []
     # The Jacobian keeps this mode off the edges, where MAP's own may lie.
-    blurred = Ascent(density.sweep)
-    start = blurred.m_step(
-        density.joint.soften(blurred.e_step(mode.beliefs).statistics), mode.beliefs
-    )
-    rough = laplace(density, np.clip(density.coordinates(start)[0], *_limits(density)))
+    rough = laplace(density, density.coordinates(off_the_edge(density.blocks, mode.beliefs))[0])
 
     def loss(step: Array) -> tuple[float, Array]:
         value, slope = density.value_and_gradient((rough.mean + rough.root @ step)[None])
@@ -71,16 +68,6 @@ def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     copies, error = mean_and_error(q.log_density(points) - log_symmetrised(q, density, points, rng))
     value = -found.fun - gaussian.log_density(centre[None])[0] + copies
     return [Rung("Laplace, with symmetry", float(value), error, APPROXIMATION)]
-
-
-def _limits(density: Density) -> tuple[Array, Array]:
-    """Bounds that pull probabilities and rates back from 0, and leave other coordinates free."""
-    low = np.full(density.size, -np.inf)
-    for name, slot in density.slots.items():
-        block = density.blocks[name]
-        if np.isfinite(block.support.margin(block.guess, block.unit)).all():
-            low[slot] = block.support.unconstrain(block.guess)[0] - 8
-    return low, np.where(np.isfinite(low), low + 16, np.inf)
 
 
 def _cheeseman_stutz(problem: Problem, mode: Fit) -> Rung:

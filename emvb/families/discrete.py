@@ -12,6 +12,7 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.errors import InputError, require_count
 from emvb.families.base import COUNTS, MOST_COUNT, PER_COLUMN, Domain, Family
+from emvb.families.enumerable import Enumerable
 from emvb.families.exponential import ExponentialFamily
 from emvb.families.product import Product
 from emvb.priors import Beliefs, Beta, Block, Dirichlet
@@ -30,7 +31,7 @@ def declare_chances(setting: Setting, guess: Array) -> dict[str, Block]:
 
 
 @dataclass(frozen=True)
-class Binomial(ExponentialFamily):
+class Binomial(Enumerable):
     """x ~ Binomial(trials, probabilities[z]), independently in each column."""
 
     trials: int = 1
@@ -46,8 +47,8 @@ class Binomial(ExponentialFamily):
         return Domain(description, lambda x: (x >= 0) & (x <= self.trials) & (x % 1 == 0), True)
 
     @property
-    def outcomes(self) -> float:
-        return np.float64(self.trials + 1) ** len(self.profile.columns)
+    def levels(self) -> int:
+        return self.trials + 1
 
     def declare(self, setting: Setting) -> dict[str, Block]:
         return declare_chances(setting, np.clip(setting.profile.mean / self.trials, 0.01, 0.99))
@@ -62,7 +63,7 @@ class Binomial(ExponentialFamily):
         return beliefs["probabilities"].mean_log, beliefs["probabilities"].mean_log_complement
 
     def observe(self, distribution: Beta, statistics: Array) -> Beta:
-        return distribution.updated(np.moveaxis(statistics, 0, -1))
+        return distribution.updated(statistics.transpose(1, 2, 3, 0))
 
     def expected_values(self, values: Parameters) -> Array:
         return self.trials * values["probabilities"]
@@ -91,7 +92,7 @@ class Bernoulli(Binomial):
 
 
 @dataclass(frozen=True)
-class Categorical(ExponentialFamily):
+class Categorical(Enumerable):
     """Each column is one of its own levels, text or numbers, with probabilities[z, column].
 
     Columns with different numbers of levels form separate blocks, such as `3_levels.probabilities`.
@@ -108,11 +109,12 @@ class Categorical(ExponentialFamily):
         return True
 
     def prepare(self, data: Data) -> Data:
-        codes, levels = np.empty(data.values.shape[::-1]), {}
-        for column, name in enumerate(data.columns):
-            values, codes[column] = np.unique(cells := data.values[:, column], return_inverse=True)
-            values = values[~np.isnan(values)]
-            codes[column, np.isnan(cells)] = np.nan
+        codes, levels = np.array(data.values.T, dtype=float, order="C"), {}
+        for cells, name in zip(codes, data.columns, strict=True):
+            values = np.sort(cells)
+            values = values[np.append(True, values[1:] != values[:-1]) & ~np.isnan(values)]
+            if not np.array_equal(values, np.arange(len(values))):
+                np.copyto(cells, np.searchsorted(values, cells), where=~np.isnan(cells))
             if len(values) > MOST_LEVELS:
                 raise InputError(
                     f"column {name!r} has {len(values):,} different values, past the categorical "
@@ -149,8 +151,8 @@ class Categorical(ExponentialFamily):
         return self.blocks["probabilities"].support.shape[-1]
 
     @property
-    def outcomes(self) -> float:
-        return np.float64(self.terms) ** len(self.profile.columns)
+    def levels(self) -> int:
+        return self.terms
 
     @property
     def coords(self) -> dict[str, tuple[str, ...]]:
@@ -163,16 +165,16 @@ class Categorical(ExponentialFamily):
         return [cells == level for level in range(self.terms)]
 
     def natural(self, beliefs: Beliefs) -> Sequence[Array]:
-        return list(np.moveaxis(beliefs["probabilities"].mean_log, -1, 0))
+        return list(beliefs["probabilities"].mean_log.transpose(3, 0, 1, 2))
 
     def observe(self, distribution: Dirichlet, statistics: Array) -> Dirichlet:
-        return distribution.updated(np.moveaxis(statistics, 0, -1))
+        return distribution.updated(statistics.transpose(1, 2, 3, 0))
 
     def expected_values(self, values: Parameters) -> Array:
         return values["probabilities"] @ np.arange(self.terms)
 
     def embed(self, cells: Array) -> Array:
-        return self.encode(cells)[:-1] * math.sqrt(2)
+        return self.feature_table(cells)[:-1] * math.sqrt(2)
 
     def sample(self, values: Parameters, labels: Array, rng: Rng) -> Array:
         thresholds = values["probabilities"].cumsum(axis=-1)[..., :-1]

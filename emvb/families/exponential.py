@@ -50,21 +50,25 @@ class ExponentialFamily(Family):
     def count_totals(self, data: Data) -> Array | None:
         if not self.domain.discrete:
             return None
-        gram, totals = np.zeros((self.width, self.width)), np.zeros(self.width)
+        size = self.terms * len(data.columns) + 1
+        gram, totals = np.zeros((size, size)), np.zeros(size)
         for _, cells, weights in data.chunks():
-            features = np.vstack([np.ones(len(weights)), self.encode(cells)[:-1]])
+            features = np.vstack([np.ones(len(weights)), self.feature_table(cells)[:-1]])
             gram, totals = gram + features @ features.T, totals + features @ weights
         # A statistic that is linear in earlier ones, such as failures in successes, adds no states.
         pivots = np.abs(np.linalg.qr(gram + 0.0, mode="r").diagonal())
         return totals[pivots > 1e-12 * np.linalg.norm(gram, axis=0)]
 
-    def encode(self, cells: Array) -> Array:
-        """(width, rows): the features, term by term, and then ln h."""
-        encoded = np.empty((self.width, cells.shape[1]))
+    def encode(self, cells: Array) -> Any:
+        return self.feature_table(cells)
+
+    def feature_table(self, cells: Array) -> Array:
+        """(terms × columns + 1, rows): the features, term by term, and then ln h."""
+        encoded = np.empty((self.terms * len(cells) + 1, cells.shape[1]))
         features = encoded[:-1].reshape(self.terms, *cells.shape)
         for slot, feature in zip(features, self.features(cells), strict=True):
             slot[...] = feature
-        features[:, np.isnan(cells)] = 0
+        np.copyto(features, 0, where=np.isnan(cells))
         encoded[-1] = np.nansum(self.log_base(cells), axis=0)
         return encoded
 
@@ -84,7 +88,7 @@ class ExponentialFamily(Family):
 
     def predictive(self, beliefs: Beliefs, cells: Array) -> Array | None:
         """p(x | data) = h(x) Z(posterior updated by x) / Z(posterior), for a conjugate family."""
-        (name, *others), encoded = self.blocks, self.encode(cells)
+        (name, *others), encoded = self.blocks, self.feature_table(cells)
         if others or not hasattr(posterior := beliefs[name], "log_normaliser"):
             return None
         features = self.row_statistics(encoded)
@@ -96,7 +100,7 @@ class ExponentialFamily(Family):
         return encoded[:-1].T.reshape(encoded.shape[1], 1, self.terms, -1).transpose(2, 0, 1, 3)
 
     def integrate(self, cells: Array) -> Collapse:
-        ((name, block),), encoded = self.blocks.items(), self.encode(cells)
+        ((name, block),), encoded = self.blocks.items(), self.feature_table(cells)
         increments = self.observe(block.prior.map(np.zeros_like), self.row_statistics(encoded))
         return Collapse(encoded[-1][:, None], [additive_term(name, block.prior, increments)])
 

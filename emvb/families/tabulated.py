@@ -11,7 +11,7 @@ from emvb.kernels.lookup import gather, scatter
 
 
 class Distinct(NamedTuple):
-    """A shard's distinct values, column by column, and each cell's index among them, or −1."""
+    """A shard's distinct values, column by column, and each cell's index among them, plus 1."""
 
     values: Array
     columns: Array
@@ -38,7 +38,9 @@ class Histogram:
     def total(self, terms: Array | float) -> Array:
         """(batch, k, d) the weighted sum of a term for each entry. No weight means no term."""
         weighted = np.where(self.weights > 0, self.weights * terms, 0.0)
-        sums = scatter(weighted.reshape(-1, len(self.values)), self.columns[None], self.d)
+        sums = scatter(
+            weighted.reshape(-1, len(self.values)), self.columns[None].astype(np.uint32), self.d
+        )
         return sums.reshape(*weighted.shape[:2], self.d)
 
 
@@ -55,7 +57,7 @@ class Tabulated(Family):
         return 3 * len(self.profile.columns)
 
     def encode(self, cells: Array) -> Distinct:
-        codes, found, count = np.full(cells.shape, -1), [], 0
+        codes, found, count = np.zeros(cells.shape, np.uint32), [], 1
         for column, seen in enumerate(~np.isnan(cells)):
             values, index = np.unique(cells[column, seen], return_inverse=True)
             codes[column, seen], count = count + index, count + len(values)
@@ -65,12 +67,15 @@ class Tabulated(Family):
 
     def score(self, potential: Any, encoded: Distinct) -> Scores:
         values, columns, codes = encoded
-        entries = np.ascontiguousarray(self.entry_scores(potential, values, columns))
-        batch, k, _ = entries.shape
+        scores = self.entry_scores(potential, values, columns)
+        batch, k, size = scores.shape
+        # A missing cell has code 0, and scores 0.
+        entries = np.zeros((batch * k, size + 1))
+        entries[:, 1:] = scores.reshape(batch * k, size)
 
         def summarise(weights: Array) -> Histogram:
-            sums = scatter(weights.reshape(batch * k, -1), codes, len(values))
-            return Histogram(values, columns, sums.reshape(entries.shape), len(codes))
+            sums = scatter(weights.reshape(batch * k, -1), codes, size + 1)[:, 1:]
+            return Histogram(values, columns, sums.reshape(scores.shape), len(codes))
 
-        table = gather(entries.reshape(batch * k, len(values)), codes)
+        table = gather(entries, codes)
         return Scores(table.reshape(batch, k, -1), summarise)

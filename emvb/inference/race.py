@@ -34,13 +34,16 @@ def _hopeful(runs: Runs, bar: float) -> Array:
     """The unfinished runs on trial, near enough to the lead, or gaining fast enough to reach it."""
     standing = standings(runs)
     order = np.argsort(-standing, kind="stable")
-    ranks = np.empty(len(order))
-    ranks[order] = np.cumsum(np.diff(standing[order], prepend=np.inf) < -AGREEMENT)
+    ranks, leads = np.empty(len(order)), np.ones(len(order), dtype=bool)
+    leads[order[1:]] = standing[order[:-1]] - standing[order[1:]] > AGREEMENT
+    ranks[order] = np.cumsum(leads[order])
     # The field halves each time a run's age doubles.
     places = np.maximum(len(order) * _TRIAL_ITERATIONS / 2 / np.maximum(runs.iterations, 1), 3)
     # A run on a plateau gains slowly before it gains fast, hence the generous horizon.
     reach = standing + np.maximum(runs.iterations, 30) * runs.progress + _patience(runs)
-    alive = (ranks <= places) & (reach >= max(standing.max(), bar))
+    # One that has come to rest just behind another would only repeat its last digits.
+    shadows = ~leads & (runs.progress < AGREEMENT / 10)
+    alive = (ranks <= places) & (reach >= max(standing.max(), bar)) & ~shadows
     return np.flatnonzero(
         (runs.status == RUNNING) & (alive | (runs.iterations < _TRIAL_ITERATIONS))
     )

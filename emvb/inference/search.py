@@ -13,7 +13,7 @@ from emvb.inference.starts import Starts
 from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs
-from emvb.priors.block import permuted
+from emvb.priors.block import off_the_edge, permuted
 from emvb.protocols import Shard
 
 DEFAULT_RESTARTS = 30
@@ -104,7 +104,8 @@ def search(
         for states in others:
             _, second, _ = _explore(Starts(states, rng), stopping, restarts, grow)
             finalists.append(second.state[winner(second)])
-        best = race(whole, np.array(finalists), stopping)
+        resumed = off_the_edge(joint.blocks, whole.unpack(np.array(finalists)))
+        best = race(whole, whole.pack(resumed), stopping)
     return _optimum(best, tally)
 
 

@@ -64,6 +64,8 @@ class Sweep:
 
     def total(self, function: Callable[[Shard], Any]) -> Any:
         """The sum over shards of a function whose values add, or are tuples or dicts of such."""
+        if len(self.spans) == 1:
+            return function(self._shard(0))
         return reduce(add, self.map(function))
 
     def marginals(self, beliefs: Beliefs, hard: bool = False) -> Array:

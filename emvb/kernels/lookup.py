@@ -1,4 +1,4 @@
-"""Sums through a table of indices `codes` (columns, rows), in which −1 means no entry."""
+"""Sums through a table of indices `codes` (columns, rows), of unsigned integers."""
 
 import numpy as np
 
@@ -9,22 +9,30 @@ from emvb.kernels.simd import kernel
 @kernel
 def gather(entries: Array, codes: Array) -> Array:
     """(m, rows) the sum over columns of each row's entries (m, size)."""
-    table = np.zeros((len(entries), codes.shape[1]))
+    columns, rows = codes.shape
+    table = np.zeros((len(entries), rows))
     for m in range(len(entries)):
-        for column in codes:
-            for t, code in enumerate(column):
-                if code >= 0:
-                    table[m, t] += entries[m, code]
+        own, sums = entries[m], table[m]
+        for c in range(0, columns - 1, 2):
+            for t in range(rows):
+                sums[t] += own[codes[c, t]] + own[codes[c + 1, t]]
+        for t in range(rows if columns % 2 else 0):
+            sums[t] += own[codes[columns - 1, t]]
     return table
 
 
 @kernel
 def scatter(weights: Array, codes: Array, size: int) -> Array:
     """(m, size) the total of the weights (m, rows) that fall on each entry."""
+    columns, rows = codes.shape
     sums = np.zeros((len(weights), size))
     for m in range(len(weights)):
-        for column in codes:
-            for t, code in enumerate(column):
-                if code >= 0:
-                    sums[m, code] += weights[m, t]
+        own, totals = weights[m], sums[m]
+        for c in range(0, columns - 1, 2):
+            for t in range(rows):
+                weight = own[t]
+                totals[codes[c, t]] += weight
+                totals[codes[c + 1, t]] += weight
+        for t in range(rows if columns % 2 else 0):
+            totals[codes[columns - 1, t]] += own[t]
     return sums

@@ -197,3 +197,14 @@ def permuted(blocks: Mapping[str, Block], beliefs: Beliefs, orders: Array) -> Be
 def draw(blocks: Mapping[str, Block], beliefs: Beliefs, count: int, rng: Rng) -> Beliefs:
     """Draws of θ from a batch of one belief."""
     return sample_blocks(blocks, take(beliefs, np.zeros(count, dtype=int)), rng)
+
+
+def off_the_edge(blocks: Mapping[str, Block], beliefs: Beliefs) -> Beliefs:
+    """Beliefs fit to start from on other data. EM could never move a probability off 0."""
+    moved = dict(beliefs)
+    for name, block in blocks.items():
+        if block.role in (Role.MAXIMUM, Role.MODE):
+            value = beliefs[name].mean
+            stuck = (block.support.margin(value, block.unit) < 1e-6).any(axis=-1, keepdims=True)
+            moved[name] = Point(value + 1e-3 * stuck * (block.guess - value))
+    return moved
