@@ -17,6 +17,7 @@ from emvb.inference.relabel import align_draws
 from emvb.methods import METHODS, Method, objection, target_of
 from emvb.priors import Beliefs, Point, Role
 from emvb.priors.block import batch_size, permuted, public_values, take
+from emvb.priors.distribution import reveal
 from emvb.problem import Problem
 from emvb.results import Fit, Objective
 from emvb.timing import compiling
@@ -124,10 +125,11 @@ def _variational(
 ) -> dict[str, Any]:
 
     elbo, error = estimate_elbo(density, q, rng)
+    elbo = float(reveal(np.array(elbo)))
     status = FAILED if not np.isfinite(elbo) else CONVERGED if converged else MAX_ITER
     reasons = {
         MAX_ITER: "ADVI stopped before its ELBO settled; a large max_iter lifts its limit on work",
-        FAILED: "ADVI's ELBO is not finite: the Gaussian reaches parameters that overflow",
+        FAILED: "ADVI's ELBO is not finite: q reaches θ that overflow or rule out the data",
     }
     half = q.sample(options.draws // 2, rng)
     return {
@@ -135,7 +137,7 @@ def _variational(
         "elbo": elbo,
         "elbo_se": error,
         "status": status,
-        "iterations": int(history[-1, 0]) + 1,
+        "iterations": int(history[:, 0].max(initial=-1)) + 1,
         "history": history,
         "draws": density.points(np.concatenate([half, 2 * q.mean - half])),
         "notes": (reasons[status],) if status in reasons else (),

@@ -126,4 +126,4 @@ class KMeans(Mixture):
 
     def held(self, profile: Profile) -> Mapping[str, Any]:
         variance = float(np.nan_to_num(profile.variance.mean())) or 1.0
-        return {**self.fixed, "weights": 1 / self.k, "covariances": variance}
+        return {"weights": 1 / self.k, "covariances": variance, **self.fixed}

@@ -13,6 +13,7 @@ import numpy as np
 from emvb.arrays import Array, Parameters
 from emvb.data import Data, as_data
 from emvb.data.profile import Profile
+from emvb.data.sources import to_table
 from emvb.errors import (
     EmvbWarning,
     InputError,
@@ -295,7 +296,14 @@ class Fit:
             return rows.in_source_order(self.predictor.scores(rows)[0])
 
     def score(self, data: Any, **roles: Any) -> float:
-        """The weighted total of `score_samples`, in nats."""
+        """The weighted total of `score_samples`, in nats.
+
+        Rows that have the training data's column of weights are weighted by it.
+        """
+        if self.spec.weights and not isinstance(data, Data | np.ndarray | list | tuple):
+            data = to_table(data, self.model.sequential)
+            if self.spec.weights in data.positions:
+                roles.setdefault("weights", self.spec.weights)
         rows = self.read(data, **roles)
         weights = rows.frequencies()
         with numerics():
