@@ -1,0 +1,92 @@
+from pathlib import Path
+
+import arviz as az
+import h5netcdf
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+
+import emvb
+from emvb import InputError
+from emvb.results.storage import FORMAT
+from tests.cases import CASES, table
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return emvb.fit(emvb.Mixture(emvb.Gaussian(), 2), table("faithful"), "vb")
+
+
+@pytest.fixture
+def path(fit, tmp_path):
+    fit.save(tmp_path / "fit.nc")
+    return tmp_path / "fit.nc"
+
+
+def test_arviz_opens_the_file(fit, path):
+    summary = az.summary(az.from_netcdf(path), var_names=["means"], kind="stats", round_to="none")
+    assert summary.index[1] == "means[0, waiting]"
+    assert_allclose(summary["mean"], fit.parameters["means"].ravel(), rtol=1e-3)
+    assert_allclose(summary["sd"], fit.posterior_sd["means"].ravel(), rtol=0.05)
+
+
+def test_a_failed_save_keeps_the_old_file(fit, path, monkeypatch):
+    def fail(tree, target, **options):
+        Path(target).write_bytes(b"half a file")
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(xr.DataTree, "to_netcdf", fail)
+    with pytest.raises(InputError, match="No space"):
+        fit.save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("kept", [0, 100, 5000, -5000])
+def test_a_truncated_file(path, kept):
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InputError, match="damaged"):
+        emvb.load(path)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "cause"),
+    [
+        ("emvb_format", FORMAT + 1, "newer"),
+        ("emvb_format", "one", "damaged"),
+        ("emvb_fit", "{}", "damaged"),
+        ("emvb_fit", "[1", "damaged"),
+    ],
+)
+def test_an_altered_file(path, attribute, value, cause):
+    with h5netcdf.File(path, "a") as file:
+        file.attrs[attribute] = value
+    with pytest.raises(InputError, match=cause):
+        emvb.load(path)
+
+
+def test_files_that_are_not_fits(tmp_path):
+    xr.Dataset({"a": 1}).to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
+    with pytest.raises(InputError, match="not a fit"):
+        emvb.load(tmp_path / "other.nc")
+    with pytest.raises(InputError, match="no such file"):
+        emvb.load(tmp_path / "absent.nc")
+
+
+def test_a_custom_family_must_be_given_again(tmp_path):
+    case = CASES["custom"]
+    emvb.fit(case.model(prior={}), case.data(n=30), restarts=1).save(tmp_path / "fit.nc")
+    with pytest.raises(InputError, match="pass it again"):
+        emvb.load(tmp_path / "fit.nc")
+    with pytest.raises(InputError, match="not this family's"):
+        emvb.load(tmp_path / "fit.nc", emvb.Custom(case.family.log_density, {"loc": "real"}))
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_file_of_every_format_still_loads(version):
+    # Two full Gaussians, fitted to Old Faithful by em with `trace=True`.
+    fit = emvb.load(Path(__file__).with_name(f"format_{version}.nc"))
+    assert fit.score(table("faithful")) == pytest.approx(-1130.26396, abs=1e-5)
+    assert fit.trace[-1].log_likelihood == pytest.approx(fit.log_likelihood)
+    assert_allclose(fit.standard_errors["weights"], 0.0291, rtol=0.01)
