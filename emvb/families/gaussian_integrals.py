@@ -13,7 +13,7 @@ from scipy.special import gammaln
 from emvb.arrays import Array, Rng
 from emvb.families.integrals import Collapse, Term
 from emvb.kernels.linalg import outer, whiten
-from emvb.kernels.particles import student_gains
+from emvb.kernels.predictives import student_gains
 from emvb.kernels.simd import LANES
 from emvb.priors import Block, InverseWishart, Point, Role
 from emvb.priors.normal import LOG_TWO_PI, grouped, times

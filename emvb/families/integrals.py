@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy.special import gammaln
 
 from emvb.arrays import Array, Rng
+from emvb.kernels.predictives import rate_gains, urn_gains
 from emvb.priors import Dirichlet, Gamma
 from emvb.priors.supports import flatten
 
@@ -49,11 +49,6 @@ class Collapse(NamedTuple):
     terms: list[Term]
 
 
-def log_rising(start: Array, steps: Array) -> Array:
-    """ln Γ(start + steps) / Γ(start)."""
-    return np.log(start) if (steps == 1).all() else gammaln(start + steps) - gammaln(start)
-
-
 class _Additive:
     """An integral whose statistics add to the prior's own parameters."""
 
@@ -83,20 +78,14 @@ class Urns(_Additive):
     @property
     def work(self) -> float:
         levels = self.prior.concentration.shape[-1]
-        return self.prior.concentration[0].size * (2 + 25 / levels)
+        return self.prior.concentration[0].size * (0.5 + 5 / levels)
 
     def posterior(self, statistics: Array) -> Dirichlet:
         return self.prior.updated(statistics.T.reshape(-1, *self.prior.concentration.shape))
 
     def add_gains(self, statistics: Array, row: Array, gains: Array) -> None:
-        start = flatten(self.prior.concentration).T[..., None]
-        levels = self.prior.concentration.shape[-1]
-        for first in range(0, len(row), levels):
-            urn = slice(first, first + levels)
-            if (drawn := first + np.flatnonzero(row[urn].any(axis=1))).size:
-                gains += log_rising(start[drawn] + statistics[drawn], row[drawn, :, None]).sum(0)
-                balls = start[urn].sum(axis=0) + statistics[urn].sum(axis=0)
-                gains -= log_rising(balls, row[urn].sum(axis=0)[:, None])
+        start, levels = flatten(self.prior.concentration).T, self.prior.concentration.shape[-1]
+        urn_gains(statistics, row, start.copy(), levels, gains)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,18 +102,13 @@ class Rates(_Additive):
 
     @property
     def work(self) -> float:
-        return 60 * self.prior.shape.shape[1]
+        return 15 * self.prior.shape.shape[1]
 
     def posterior(self, statistics: Array) -> Gamma:
         return self.prior.updated(*np.split(statistics.T, 2, axis=2))
 
     def add_gains(self, statistics: Array, row: Array, gains: Array) -> None:
-        d = len(row) // 2
-        shape = self.prior.shape.T[..., None] + statistics[:d]
-        rate = self.prior.rate.T[..., None] + statistics[d:]
-        events, exposures = row[:d, :, None], row[d:, :, None]
-        fall = shape * np.log1p(exposures / rate) + events * np.log(rate + exposures)
-        gains += (log_rising(shape, events) - fall).sum(axis=0)
+        rate_gains(statistics, row, np.hstack([self.prior.shape, self.prior.rate]).T.copy(), gains)
 
 
 def additive_term(name: str, prior: Dirichlet | Gamma, increments: Any) -> Term:

@@ -10,7 +10,7 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.families.base import COUNTS, PER_COLUMN, Domain
 from emvb.families.discrete import declare_chances
-from emvb.families.integrals import Collapse, Urns, log_rising
+from emvb.families.integrals import Collapse, Urns
 from emvb.families.rates import root_scale
 from emvb.families.shapes import declare_shape, learn_shape
 from emvb.families.tabulated import Histogram, Tabulated
@@ -48,7 +48,8 @@ class NegativeBinomial(Tabulated):
         values = np.nan_to_num(rows)
         outcomes = np.stack(np.broadcast_arrays(size * ~np.isnan(rows), values), axis=-1)
         term = Urns.term("probabilities", self.blocks["probabilities"].prior, outcomes)
-        return Collapse((log_rising(size, values) - gammaln(values + 1)).sum(axis=2), [term])
+        ways = gammaln(size + values) - gammaln(size) - gammaln(values + 1)
+        return Collapse(ways.sum(axis=2), [term])
 
     def entry_scores(self, potential: Beliefs, values: Array, columns: Array) -> Array:
         size, chance = potential["sizes"].mean, potential["probabilities"]

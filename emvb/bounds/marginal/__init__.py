@@ -12,7 +12,7 @@ from emvb.bounds.marginal.sensitivity import follows_scale, vary
 from emvb.bounds.marginal.symmetry import shuffle
 from emvb.fitting.options import Options
 from emvb.inference.sweep import numerics
-from emvb.methods import METHODS, objection, target_of
+from emvb.methods import METHODS, target_of
 from emvb.models import Model, Spec
 from emvb.priors import Role
 from emvb.priors.block import public_values
@@ -52,7 +52,8 @@ def evidence(
         target_se: The standard error, in nats, at which to stop.
         budget: The most seconds of one core to spend on sampling. The work is estimated from sizes,
             so the answer depends on the seed, and not on the threads or the machine's load.
-        sensitivity: Whether to add the evidence under narrower and wider default priors.
+        sensitivity: Whether to add the evidence under narrower and wider default priors. It
+            is left out if the estimate itself is not reliable.
 
     The other arguments are those of `emvb.fit`.
     """
@@ -85,25 +86,26 @@ def estimate(
         effort = Effort.of(target_se, budget, problem.threads)
         held = _point_estimates(problem, effort.work / 10, rng)
         problem = problem.holding(held)
-        best, *rivals = choice.attempts(problem, method, effort.share(0.75), rng)
+        best, *rivals = choice.attempts(problem, method, effort.share(0.7), rng)
         opinion = None
-        if best.log_evidence_se > 0:
+        if best.method in choice.STOCHASTIC:
             opinion = _second_opinion(problem, best, rivals, effort.share(0.05), rng)
             if lower_bound is None:
-                lower_bound = modes.variational_bound(problem, effort.work / 20, rng)
+                fitted = modes.variational_optimum(problem, effort.work / 15, rng)
+                lower_bound = fitted.value if fitted else None
         best = best.doubting(*_doubts(best, opinion, lower_bound, target_se))
         draws = _draws(problem, best, rng)
 
         def afresh(other: Problem) -> Estimate:
-            rougher = replace(effort.share(0.075), target_se=3 * target_se)
+            rougher = replace(effort.share(0.1), target_se=3 * target_se)
             return choice.attempts(other, best.method, rougher, rng)[0]
 
-        varied = sensitivity and math.isfinite(best.log_evidence)
+        varied = sensitivity and not best.doubts
         variations = vary(problem, best, afresh) if varied else ()
     notes = [*best.doubts, *problem.data.notes]
     if target_se < best.log_evidence_se <= _FAR_ABOVE * target_se:
         notes.append(f"the budget ran out before the error reached {target_se:g}")
-    if effort.overdue and best.log_evidence_se:
+    if effort.overdue and best.method not in choice.EXACT:
         notes.append("the clock cut the work short, so the same seed may give another answer")
     return Evidence(
         model=str(problem.model),
@@ -127,7 +129,7 @@ def _point_estimates(problem: Problem, work: float, rng: Rng) -> Parameters:
     """The point blocks at VB's optimum if it applies, and otherwise at the mode."""
     if not (points := problem.joint().named(Role.MAXIMUM)):
         return {}
-    role = modes.climbing_role(problem) if objection(METHODS["vb"], problem) else Role.POSTERIOR
+    role = modes.climbing_role(problem)
     blocks = {name: problem.joint().blocks[name] for name in points}
     values = public_values(blocks, modes.best_optimum(problem, role, work, rng).beliefs)
     return {name: value[0] for name, value in values.items()}
@@ -140,6 +142,7 @@ def _second_opinion(
 
     A route in doubt is likely to be too low, so it has a say only if it is higher.
     """
+    rivals = [each for each in rivals if each.method != best.method]
     others = [each for each in rivals if not each.doubts or each.log_evidence > best.log_evidence]
     if best.method != importance.NAME:
         bridged = importance.bridge(problem.density(), best, effort, rng)

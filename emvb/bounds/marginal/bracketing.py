@@ -16,7 +16,7 @@ from scipy.special import logsumexp
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.coordinates import locate, prior_draws
 from emvb.bounds.marginal.replicates import Effort
-from emvb.bounds.marginal.tempering import Stage, log_likelihoods, plan
+from emvb.bounds.marginal.tempering import Stage, log_likelihoods, plan, rises
 from emvb.errors import InputError
 from emvb.fitting.options import Options
 from emvb.frozen import plain
@@ -107,22 +107,17 @@ def bracket(
 
 def _refined(stages: list[Stage], substeps: int) -> list[Stage]:
     """Each rise in β cut into equal parts, all with the stage's moves."""
-    betas = [0.0, *(stage.beta for stage in stages)]
     return [
         replace(stage, beta=beta)
-        for stage, below in zip(stages, betas, strict=False)
-        for beta in np.linspace(below, stage.beta, substeps + 1)[1:]
+        for stage, rise in rises(stages)
+        for beta in np.linspace(stage.beta - rise, stage.beta, substeps + 1)[1:]
     ]
-
-
-def _rises(stages: list[Stage]) -> list[tuple[Stage, float]]:
-    return list(zip(stages, np.diff([0, *(stage.beta for stage in stages)]), strict=True))
 
 
 def _forward(density: Density, stages: list[Stage], u: Array, rng: Rng) -> Array:
     """ln of each chain's estimate of p(x)."""
     logs = np.zeros(len(u))
-    for stage, rise in _rises(stages):
+    for stage, rise in rises(stages):
         logs += rise * log_likelihoods(density, u)
         u = stage.move(u, rng)
     return logs
@@ -131,7 +126,7 @@ def _forward(density: Density, stages: list[Stage], u: Array, rng: Rng) -> Array
 def _backward(density: Density, stages: list[Stage], u: Array, rng: Rng) -> Array:
     """ln of each chain's estimate of 1 / p(x)."""
     logs = np.zeros(len(u))
-    for stage, rise in reversed(_rises(stages)):
+    for stage, rise in reversed(rises(stages)):
         u = stage.move(u, rng)
         logs -= rise * log_likelihoods(density, u)
     return logs

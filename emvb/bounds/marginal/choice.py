@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from emvb.arrays import Rng
 from emvb.bounds.marginal import exact, filtering, importance, tempering
@@ -29,11 +30,15 @@ STOCHASTIC: dict[str, Callable[[Problem, Effort, Rng], Estimate | None]] = {
 #: From this many observations the modes are often Gaussian, so importance sampling goes first.
 _LARGE = 2000
 #: The share of the remaining work that a route may take while others wait their turn.
-_TURN = 0.7
+_TURN = 0.8
 
 
 def attempts(problem: Problem, method: str | None, effort: Effort, rng: Rng) -> list[Estimate]:
-    """The estimates of the routes that were tried, best first."""
+    """The estimates of the routes that were tried, best first.
+
+    Each takes its turn until one meets the target, and stops as soon as it is clear that it will
+    not. If none does, the most promising has the rest of the work.
+    """
     if method not in (None, *EXACT, *STOCHASTIC):
         hint = suggestion(str(method), [*EXACT, *STOCHASTIC])
         raise InputError(f"there is no route {method!r} to the evidence{hint}")
@@ -46,29 +51,57 @@ def attempts(problem: Problem, method: str | None, effort: Effort, rng: Rng) -> 
         raise InputError(f"{method} does not apply, because {obstacle}; use {tempering.NAME}")
 
     found: list[Estimate] = []
-    names = [method] if method else [*affordable[:1], *_stochastic_routes(problem)]
-    for name in names:
-        turn = effort if name == names[-1] else effort.share(_TURN)
-        estimate = (
+
+    def meets_target(name: str, turn: Effort) -> bool:
+        made = (
             EXACT[name](problem, name, rng)
             if name in EXACT
             else STOCHASTIC[name](problem, turn, rng)
         )
-        if estimate is not None:
-            found.append(estimate)
-            effort = effort.after(estimate.work)
-            if not estimate.doubts and estimate.log_evidence_se <= effort.target_se:
-                break
+        found.extend([made] if made else [])
+        return bool(made and not made.doubts and made.log_evidence_se <= effort.target_se)
+
+    def left() -> Effort:
+        return effort.after(sum(each.work for each in found))
+
+    if method:
+        meets_target(method, effort)
+    else:
+        names = [*affordable[:1], *_stochastic_routes(problem)]
+        met = any(meets_target(name, replace(left().share(_TURN), patient=False)) for name in names)
+        if not met and (promising := _most_promising(found)):
+            meets_target(promising, left())
     if not found:
         doubt = "no route fits within the budget; raise `budget`"
         return [Estimate(method or "none", math.nan, math.nan, (doubt,))]
-    return sorted(found, key=lambda each: (bool(each.doubts), each.log_evidence_se))
+    return sorted(found, key=_rank)
+
+
+def _rank(estimate: Estimate) -> tuple[bool, float]:
+    """Sound estimates by their errors. The others tend to be too low, so by their heights."""
+    value, error = estimate.log_evidence, estimate.log_evidence_se
+    if estimate.doubts:
+        return True, -value if math.isfinite(value) else math.inf
+    return False, error
+
+
+def _most_promising(found: list[Estimate]) -> str | None:
+    """The sampler with the least variance for its work, among those that more work would help."""
+    usable = [
+        each
+        for each in found
+        if each.method in STOCHASTIC and not (each.method == importance.NAME and each.doubts)
+    ]
+    best = min(usable, key=lambda each: each.log_evidence_se**2 * each.work, default=None)
+    return best.method if best else None
 
 
 def _stochastic_routes(problem: Problem) -> list[str]:
     names = [filtering.NAME] if routes.obstacle_to_labellings(problem) is None else []
     names.append(tempering.NAME)
-    return [importance.NAME, *names] if problem.data.n >= _LARGE else [*names, importance.NAME]
+    # Only an SMC route explores the whole space, so one goes first unless n is large.
+    names.insert(0 if problem.data.n >= _LARGE else 1, importance.NAME)
+    return names
 
 
 def _log_likelihood(problem: Problem) -> float:

@@ -8,14 +8,17 @@ from emvb.priors import Beliefs
 from emvb.priors.block import batch_size, prior_beliefs, sample_blocks
 
 #: Roughly the nanoseconds that one call of a density takes, however small its batch.
-CALL_WORK = 3e5
+CALL_WORK = 5e5
 #: The logit of the largest double below 1.
 _LAST_LOGIT = 36.0
 
 
 def point_work(density: Density) -> float:
-    """Roughly the nanoseconds that a density takes for each point. A gradient takes three times."""
-    return 2.0 * density.sweep.work + 150 * density.size
+    """Roughly the nanoseconds that a density takes for each point, with or without its gradient."""
+    sweep, size = density.sweep, density.size
+    chained = sweep.spans[0].edges is not None
+    recursion = 15 * len(sweep.data) * density.joint.k * chained
+    return 1.3 * sweep.work + recursion + min(400 * size, 4000 + 80 * size)
 
 
 def locate(density: Density, points: Beliefs) -> Array:

@@ -37,13 +37,16 @@ def collapsed_smc(problem: Problem, effort: Effort, rng: Rng) -> Estimate | None
     steps, root = model.steps(), model.start()
     neighbours = _neighbours(model.joint.embed(model.data).T[steps.rows[steps.starts]])
 
-    def run(count: int, own: Rng) -> Replicate:
+    def one(count: int, own: Rng) -> Replicate:
         count = -(-count // LANES) * LANES
         order = steps.in_order(neighbours[_balanced_order(len(neighbours), own)])
         log_evidence, statistics, weights = _filter(model, root, order, count, own)
         chosen = resample(weights, draws_kept(density.size), own)
         draws = locate(density, model.draw(statistics[..., chosen], own))
         return Replicate(log_evidence, count, equally_weighted(draws))
+
+    def run(replicates: int, count: int, own: Rng) -> list[Replicate]:
+        return [one(count, own) for _ in range(replicates)]
 
     most = max(64, min(2**16, _MOST_CELLS // (model.width * model.k)))
     sampler = Sampler(NAME, run, overhead, rows * model.work, min(512, most), 64, most)

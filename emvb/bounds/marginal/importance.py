@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, logsumexp, softmax, stdtrit
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.coordinates import CALL_WORK, point_work, rounding_doubts
-from emvb.bounds.marginal.modes import find_modes, laplace_work
-from emvb.bounds.marginal.proposal import Proposal
+from emvb.bounds.marginal.coordinates import CALL_WORK, point_work, prior_draws, rounding_doubts
+from emvb.bounds.marginal.modes import find_modes, laplace_work, variational_optimum
+from emvb.bounds.marginal.proposal import Proposal, Variational
 from emvb.bounds.marginal.replicates import (
     ROUND,
     Draws,
@@ -21,6 +22,7 @@ from emvb.bounds.marginal.replicates import (
     draws_kept,
     effective_share,
     equally_weighted,
+    largest_power,
     pooled_draws,
     replicate,
 )
@@ -31,55 +33,117 @@ from emvb.problem import Problem
 NAME = "importance"
 #: With a smaller effective share of its draws, the proposal may well have missed some of the mass.
 _NEARLY_GAUSSIAN = 0.4
+_NEARLY_EXACT = 0.85
+_ADAPTATIONS = 5
+_DEFENSIVE = 0.1
 
 
-def _log_ratios(chamber: Chamber, proposal: Proposal, u: Array) -> Array:
-    """ln of copies × p(x, u) / q(u) inside the chamber, whose mean under q is p(x)."""
-    logs = chamber.density(u) - proposal.log_density(u) + chamber.log_copies
-    return np.where(chamber.contains(u), logs, -np.inf)
+class _Design(NamedTuple):
+    """A proposal, mixed with a little of the prior so that no weight is unbounded."""
+
+    chamber: Chamber
+    proposal: Proposal | Variational
+
+    def sample(self, count: int, rng: Rng) -> Array:
+        u, defensive = self.proposal.sample(count, rng), rng.random(count) < _DEFENSIVE
+        if defensive.any():
+            density = self.chamber.density
+            u[defensive] = self.chamber.fold(prior_draws(density, int(defensive.sum()), rng))
+        return u
+
+    def log_ratios(self, u: Array) -> Array:
+        """ln of copies × p(x, u) / q(u) inside the chamber, whose mean under q is p(x)."""
+        likelihood, prior = self.chamber.density.terms(u)
+        prior = prior + self.chamber.log_copies
+        own = np.log1p(-_DEFENSIVE) + self.proposal.log_density(u)
+        logs = likelihood + prior - np.logaddexp(own, np.log(_DEFENSIVE) + prior)
+        return np.where(self.chamber.contains(u) & ~np.isnan(logs), logs, -np.inf)
+
+    @property
+    def work(self) -> float:
+        return point_work(self.chamber.density) + self.proposal.work
+
+
+def _efficiency(weights: Array) -> float:
+    """The effective share among the draws that count, since those outside the chamber only cost."""
+    return effective_share(weights[weights > 0]) if (weights > 0).any() else 0.0
+
+
+def _from_vb(problem: Problem, work: float, rng: Rng) -> _Design | None:
+    """VB's posterior, if it is nearly exact. It alone copes with hundreds of coordinates."""
+    if (fitted := variational_optimum(problem, work / 2, rng)) is None:
+        return None
+    q = Variational(density := problem.density(), fitted.beliefs)
+    u = q.sample(int(np.clip(work / 2 / (point_work(density) + q.work), 32, 512)), rng)
+    design = _Design(Chamber.around(density, equally_weighted(u)), q)
+    return design if _efficiency(softmax(design.log_ratios(u))) > _NEARLY_EXACT else None
+
+
+def _from_modes(problem: Problem, work: float, rng: Rng) -> _Design | None:
+    """A part at each mode, with the curvature there and about its share of the mass."""
+    density = problem.density()
+    if laplace_work(density) > work / 2:
+        return None
+    modes = find_modes(problem, work / 2, rng)
+    heights = density(np.array([q.mean for q in modes]))
+    if not np.isfinite(heights).all():
+        return None
+    near = modes[0].sample(100 + 4 * density.size, rng)
+    chamber = Chamber.around(density, equally_weighted(near))
+    folded = [relabel_gaussian(density, q, chamber.orders(q.mean[None])[0]) for q in modes]
+    weights = 0.95 * softmax(heights + np.array([q.entropy for q in modes])) + 0.05 / len(modes)
+    proposal = Proposal(weights, *map(np.array, zip(*folded, strict=True)))
+    return _adapted(_Design(chamber, proposal), work / 2, rng)
+
+
+def _adapted(design: _Design, work: float, rng: Rng) -> _Design:
+    """The best of a few proposals, each fitted to the weighted draws of the one before."""
+    size, best, best_share = design.chamber.density.size, design, 0.0
+    count = int(min(work / design.work / _ADAPTATIONS, 2000 + 20 * size**2, 2**22 // size))
+    for _ in range(_ADAPTATIONS if count > 2 * size**2 + 100 else 0):
+        logs = design.log_ratios(u := design.sample(count, rng))
+        if (share := _efficiency(softmax(logs))) > best_share:
+            best, best_share = design, share
+        if not share < _NEARLY_EXACT:
+            break
+        # Flattened weights move the proposal part of the way, so that no few draws dictate it.
+        weights = softmax(logs * largest_power(logs, 1.0, 0.3))
+        design = design._replace(
+            proposal=Proposal.fit(Draws(u[weights > 0], weights[weights > 0]), rng)
+        )
+    return best
 
 
 def importance(problem: Problem, effort: Effort, rng: Rng) -> Estimate | None:
-    """Sample from t distributions at the modes. It suits large n, where those are Gaussian."""
+    """Sample near the best optima. It suits large n, where nothing else has any mass."""
     density = problem.density()
-    if 2 * laplace_work(density) > effort.work:
+    design = _from_vb(problem, effort.work / 8, rng) or _from_modes(problem, effort.work / 3, rng)
+    if design is None:
         return None
-    modes = find_modes(problem, effort.work / 2, rng)
-    count = 100 + 4 * density.size
-    chamber = Chamber.around(density, equally_weighted(modes[0].sample(count, rng)))
-    folded = [relabel_gaussian(density, q, chamber.orders(q.mean[None])[0]) for q in modes]
-    centres, scales = map(np.array, zip(*folded, strict=True))
-    masses = density(centres) + [q.entropy for q in modes]
-    weights = 0.95 * softmax(masses) + 0.05 / len(modes)
-    if not np.isfinite(weights).all():
-        return None
-    proposal = Proposal(weights, centres, scales)
+    spent = min(effort.work / 3, 1000 * laplace_work(density))
 
-    def run(count: int, own: Rng) -> Replicate:
-        logs = _log_ratios(chamber, proposal, u := proposal.sample(count, own))
+    def one(u: Array, logs: Array) -> Replicate:
         kept = slice(draws_kept(density.size))
         draws = Draws(u[kept], np.nan_to_num(softmax(logs[kept])))
-        return Replicate(float(logsumexp(logs) - np.log(count)), count, draws)
+        return Replicate(float(logsumexp(logs) - np.log(len(u))), len(u), draws)
 
-    each, spent = (
-        point_work(density) + proposal.work,
-        min(effort.work / 2, 4 * laplace_work(density)),
-    )
-    first = int(np.clip(1e7 / each, 16, 256))
-    sampler = Sampler(NAME, run, 4 * CALL_WORK, each, first, 8, 2**20 // density.size)
+    def run(replicates: int, count: int, own: Rng) -> list[Replicate]:
+        logs = design.log_ratios(u := design.sample(replicates * count, own))
+        return list(map(one, np.split(u, replicates), np.split(logs, replicates)))
+
+    each, most = design.work, max(2**20 // density.size, 16)
+    first, batch = int(np.clip(3e7 / each, 16, 256)), min(int(1e9 / each) + 1, most)
+    sampler = Sampler(NAME, run, CALL_WORK, each, first, 8, most, batch)
     if (estimate := replicate(sampler, effort.after(spent), rng)) is None:
         return None
-    estimate = replace(estimate, work=estimate.work + spent).doubting(
-        *rounding_doubts(density, rng)
-    )
-    if estimate.replicates:
-        share = effective_share(pooled_draws(estimate.replicates).weights)
-        if not share >= _NEARLY_GAUSSIAN:
-            return estimate.doubting(
-                f"the posterior is far from Gaussian ({share:.0%} of the draws are effective), "
-                "so importance sampling may have missed some of it"
-            )
-    return estimate
+    doubts = rounding_doubts(density, rng)
+    share = _efficiency(pooled_draws(estimate.replicates).weights) if estimate.replicates else 0
+    if not share >= _NEARLY_GAUSSIAN:
+        doubts.append(
+            f"the posterior is far from Gaussian (only {share:.0%} of the draws are effective), so "
+            "importance sampling may have missed some of it"
+        )
+    return replace(estimate, work=estimate.work + spent).doubting(*doubts)
 
 
 def bridge(density: Density, estimate: Estimate, effort: Effort, rng: Rng) -> Estimate | None:
@@ -103,9 +167,9 @@ def bridge(density: Density, estimate: Estimate, effort: Effort, rng: Rng) -> Es
     if rounding_doubts(density, rng):
         return None
     chamber = Chamber.around(density, Draws(u, weights))
-    proposal = Proposal.fit(Draws(chamber.fold(u), weights), rng)
-    posterior = _log_ratios(chamber, proposal, chamber.fold(others))
-    proposed = _log_ratios(chamber, proposal, proposal.sample(count, rng))
+    design = _Design(chamber, Proposal.fit(Draws(chamber.fold(u), weights), rng))
+    posterior = design.log_ratios(chamber.fold(others))
+    proposed = design.log_ratios(design.sample(count, rng))
 
     def imbalance(value: float) -> float:
         return expit(proposed - value).mean() - their_weights @ expit(value - posterior)

@@ -31,23 +31,23 @@ def best_optimum(problem: Problem, role: Role, work: float, rng: Rng) -> Optimum
 
 
 def climbing_role(problem: Problem) -> Role:
-    """MAP, unless the prior has no mode; then VB; and failing that, maximum likelihood."""
-    usable = (METHODS[name] for name in ("map", "vb") if not objection(METHODS[name], problem))
+    """VB, whose centres keep off the edges; or else MAP; and failing that, maximum likelihood."""
+    usable = (METHODS[name] for name in ("vb", "map") if not objection(METHODS[name], problem))
     return next((method.role for method in usable if method.role), Role.MAXIMUM)
 
 
-def variational_bound(problem: Problem, work: float, rng: Rng) -> float | None:
-    """VB's ELBO, where it bounds ln p(x) itself and is affordable."""
+def variational_optimum(problem: Problem, work: float, rng: Rng) -> Optimum | None:
+    """VB's fit, if it is affordable and its ELBO bounds ln p(x) itself."""
     if problem.joint(Role.POSTERIOR).named(Role.MAXIMUM):
         return None
     if 100 * problem.sweep(Role.POSTERIOR).work > work:
         return None
-    return best_optimum(problem, Role.POSTERIOR, work, rng).value
+    return best_optimum(problem, Role.POSTERIOR, work, rng)
 
 
 def laplace_work(density: Density) -> float:
     """Roughly the nanoseconds that one Laplace approximation takes."""
-    return (6 * density.size + 20) * point_work(density) + density.size**3
+    return (3 * density.size + 10) * point_work(density) + density.size**3
 
 
 def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:

@@ -1,4 +1,4 @@
-"""A mixture of multivariate t distributions, to stand in for a posterior within one chamber."""
+"""Distributions that stand in for a posterior within one chamber."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,13 @@ import numpy as np
 from scipy.special import gammaln, softmax
 
 from emvb.arrays import Array, Rng
+from emvb.bounds.marginal.coordinates import locate
 from emvb.bounds.marginal.replicates import Draws, effective_share, resample
+from emvb.inference.density import Density
 from emvb.kernels.linalg import diagonal, whiten
+from emvb.priors import Beliefs
+from emvb.priors.block import draw
+from emvb.priors.supports import flatten
 
 _MOST_PARTS = 8
 _ITERATIONS = 10
@@ -15,7 +20,7 @@ _ITERATIONS = 10
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """Weights (parts,), centres (parts, size) and scale matrices (parts, size, size)."""
+    """A mixture of multivariate t: weights (parts,), centres (parts, size) and scale matrices."""
 
     weights: Array
     centres: Array
@@ -74,3 +79,26 @@ class Proposal:
         for part, root in enumerate(np.linalg.cholesky(self.scales)):
             u[parts == part] = self.centres[part] + u[parts == part] @ root.T
         return u
+
+
+@dataclass(frozen=True, eq=False)
+class Variational:
+    """VB's q(θ). It is too narrow unless the labels are all but certain, and then it is exact."""
+
+    density: Density
+    beliefs: Beliefs
+
+    @property
+    def work(self) -> float:
+        return 2000 + 200 * self.density.size
+
+    def log_density(self, u: Array) -> Array:
+        points = self.density.points(u)
+        logs = self.density.log_jacobian(points)[0]
+        for name in self.density.joint.free:
+            belief = self.beliefs[name].given(points.get(self.density.blocks[name].parent or ""))
+            logs += flatten(belief.log_density(points[name].mean)).sum(axis=1)
+        return logs
+
+    def sample(self, count: int, rng: Rng) -> Array:
+        return locate(self.density, draw(self.density.blocks, self.beliefs, count, rng))

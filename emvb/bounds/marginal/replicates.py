@@ -33,12 +33,14 @@ class Effort:
     Attributes:
         work: The nanoseconds to spend, as estimated from sizes, so that load changes no answer.
         deadline: When to give up regardless, on `time.monotonic`'s clock.
+        patient: Whether to go on when the target is out of reach.
     """
 
     target_se: float
     work: float
     deadline: float
     threads: int
+    patient: bool = True
 
     @classmethod
     def of(cls, target_se: float, budget: float, threads: int | None) -> "Effort":
@@ -96,15 +98,23 @@ class Estimate:
 
 
 class Sampler(NamedTuple):
-    """A stochastic route. `run(particles, rng)` takes about overhead + particles × each ns."""
+    """A stochastic route.
+
+    Attributes:
+        run: `run(replicates, particles, rng)` makes that many replicates of that size.
+        overhead, each: A replicate takes about overhead + particles × each nanoseconds.
+        first, least, most: A replicate's particles: in the first round, and their limits.
+        batch: How many particles one run may take at once, if that saves overhead.
+    """
 
     name: str
-    run: Callable[[int, Rng], Replicate]
+    run: Callable[[int, int, Rng], list[Replicate]]
     overhead: float
     each: float
     first: int
     least: int
     most: int
+    batch: int = 0
 
     def affordable(self, work: float) -> int:
         """The most particles for each replicate of a round."""
@@ -116,7 +126,7 @@ def replicate(sampler: Sampler, effort: Effort, rng: Rng) -> Estimate | None:
 
     Returns None if not even one round is affordable.
     """
-    particles = min(sampler.first, max(sampler.affordable(effort.work / 3), sampler.least))
+    particles = min(sampler.first, max(sampler.affordable(effort.work / 4), sampler.least))
     if sampler.affordable(effort.work) < particles:
         return None
     kept: list[Replicate] = []
@@ -125,7 +135,9 @@ def replicate(sampler: Sampler, effort: Effort, rng: Rng) -> Estimate | None:
         cost = sampler.overhead + particles * sampler.each
         # A stop that hangs on one round's own spread would favour spreads that are low by luck.
         wanted = effort.target_se if kept else effort.target_se / 2
-        fresh = _round(sampler, particles, effort, cost > _WORTH_A_THREAD, rng)
+        fresh = _round(
+            sampler, particles, effort, cost > _WORTH_A_THREAD and not sampler.batch, rng
+        )
         kept = [each for each in kept if each.particles * _MOST_GROWTH >= particles or not fresh]
         kept, spent = kept + fresh, spent + ROUND * cost
         if len(kept) < 2:
@@ -136,21 +148,24 @@ def replicate(sampler: Sampler, effort: Effort, rng: Rng) -> Estimate | None:
             return estimate
         needed = so_far * (min(error / (_AIM * effort.target_se), 100) ** 2 - 1) / ROUND
         growth = _MOST_GROWTH if estimate.doubts else np.clip(needed / particles, 1, _MOST_GROWTH)
-        following = min(int(particles * growth), sampler.affordable(effort.work - spent))
-        if following < particles or effort.overdue:
+        room = sampler.affordable(effort.work - spent)
+        hopeless = needed > 3 * room and not effort.patient
+        if 2 * room < particles or hopeless or effort.overdue:
             return estimate
-        particles = following
+        particles = min(int(particles * growth), room)
 
 
 def _round(
     sampler: Sampler, particles: int, effort: Effort, threaded: bool, rng: Rng
 ) -> list[Replicate]:
     @np.errstate(all="ignore")
-    def run(own: Rng) -> Replicate | None:
-        return None if effort.overdue else sampler.run(particles, own)
+    def run(size: int, own: Rng) -> list[Replicate]:
+        return [] if effort.overdue else sampler.run(size, particles, own)
 
+    together = max(sampler.batch // particles, 1)
+    sizes = np.diff([*range(0, ROUND, together), ROUND]).tolist()
     with ThreadPoolExecutor(effort.threads if threaded else 1) as threads:
-        return [each for each in threads.map(run, rng.spawn(ROUND)) if each is not None]
+        return [each for made in threads.map(run, sizes, rng.spawn(len(sizes))) for each in made]
 
 
 def pool(method: str, replicates: Sequence[Replicate]) -> Estimate:
@@ -166,10 +181,11 @@ def pool(method: str, replicates: Sequence[Replicate]) -> Estimate:
     mean, freedom = float(logsumexp(logs, b=sizes / sizes.sum())), len(logs) - 1
     if not math.isfinite(mean):
         return Estimate(method, math.nan, math.inf, ("no particle could explain the data",))
-    gaps = logs - mean
+    # A replicate that lost every particle counts as one that is far too low.
+    gaps = np.maximum(logs - mean, -100)
     c = max(sizes @ np.expm1(gaps) ** 2, sizes @ gaps**2) / freedom
     error = math.sqrt(c / sizes.sum()) * stdtrit(freedom, 0.975) / 1.96
-    estimate = Estimate(method, mean, float(error), (), replicates)
+    estimate = Estimate(method, mean, max(float(error), 1e-14 * abs(mean)), (), replicates)
     if len(logs) < ROUND:
         return estimate.doubting(f"only {len(logs)} replicates were finished in time")
     if c / sizes.max() > _MOST_SCATTER or shares(replicates).max() > 0.25:
@@ -195,6 +211,19 @@ def pooled_draws(replicates: Sequence[Replicate]) -> Draws:
 def effective_share(weights: Array) -> float:
     """The effective sample size, as a share of the actual one."""
     return float(weights.mean() ** 2 / (weights**2).mean())
+
+
+def largest_power(logs: Array, most: float, kept: float) -> float:
+    """The power, up to `most`, at which the weights that are not 0 have effective share `kept`."""
+    gaps = logs[np.isfinite(logs)] - logs.max()
+    if effective_share(np.exp(most * gaps)) >= kept:
+        return most
+    low, high = np.log(most) - 200, np.log(most)
+    for _ in range(20):
+        middle = (low + high) / 2
+        enough = effective_share(np.exp(np.exp(middle) * gaps)) >= kept
+        low, high = (middle, high) if enough else (low, middle)
+    return float(np.exp(low))
 
 
 def resample(weights: Array, count: int, rng: Rng) -> Array:

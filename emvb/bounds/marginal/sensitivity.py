@@ -115,7 +115,8 @@ def _reweighted(problem: Problem, other: Problem, estimate: Estimate) -> Estimat
     points = density.points(u)
     ratios = total_penalty(density.blocks, points) - total_penalty(other.joint().blocks, points)
     shifted = softmax(ratios + np.log(weights))
-    if not (effective_share(shifted) > 0.1 and shifted.max() < 0.02):
+    kept = effective_share(shifted) / effective_share(weights)
+    if not (kept > 0.5 or (kept > 0.1 and shifted.max() < 0.02)):
         return None
     ends = np.cumsum([len(each.draws.weights) for each in estimate.replicates])
     replicates = [

@@ -14,27 +14,30 @@ from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.coordinates import CALL_WORK, point_work, prior_draws, rounding_doubts
 from emvb.bounds.marginal.proposal import Proposal
 from emvb.bounds.marginal.replicates import (
+    ROUND,
     Draws,
     Effort,
     Estimate,
     Replicate,
     Sampler,
     draws_kept,
-    effective_share,
     equally_weighted,
+    largest_power,
     replicate,
     resample,
 )
 from emvb.bounds.marginal.symmetry import Chamber
 from emvb.inference.density import Density
 from emvb.inference.sweep import Sweep
-from emvb.priors.distribution import reveal
+from emvb.priors.distribution import IMPOSSIBLE, reveal
 from emvb.problem import Problem
 
 NAME = "tempered-smc"
 #: Each rise in β keeps this share of the effective particles.
 _KEPT = 0.7
 _LEAPFROGS = 5
+#: Replicates are moved together, up to this many particles.
+_BATCH = 4096
 _MOST_MOVES = 12
 #: A stage's moves stop when the particles' likelihoods are this little correlated with the old.
 _FORGOTTEN = 0.15
@@ -104,20 +107,25 @@ class Stage:
 
     def work(self, particles: int) -> float:
         """Roughly the nanoseconds that the stage takes."""
-        one = 2 * CALL_WORK + particles * point_work(self.chamber.density)
+        one = CALL_WORK + particles * point_work(self.chamber.density)
         jump = one + CALL_WORK + 2 * particles * self.proposal.work
-        return 3 * one + sum(2.5 * (_LEAPFROGS + 1) * one if s else jump for s in self.strides)
+        return 3 * one + sum(1.3 * (_LEAPFROGS + 1) * one if s else jump for s in self.strides)
 
 
 def log_likelihoods(density: Density, u: Array) -> Array:
     return reveal(density.terms(u)[0])
 
 
+def rises(stages: list[Stage]) -> list[tuple[Stage, float]]:
+    """Each stage, and the rise in β that leads to it."""
+    return list(zip(stages, np.diff([0, *(stage.beta for stage in stages)]), strict=True))
+
+
 def plan(density: Density, effort: Effort, rng: Rng) -> tuple[list[Stage], float] | None:
     """The stages, and the work that it took to find them; or None if that is too much."""
     likely_stages = 2 + np.sqrt(density.size) * np.log1p(density.sweep.data.n) / 2
     affordable = effort.work / (likely_stages * 30 * point_work(density))
-    count = int(min(affordable, 1000 + 150 * density.size))
+    count = int(min(affordable, 500 + 150 * density.size))
     if count < 50 + 5 * density.size:
         return None
     u, stages, spent = prior_draws(density, count, rng), list[Stage](), 0.0
@@ -126,7 +134,7 @@ def plan(density: Density, effort: Effort, rng: Rng) -> tuple[list[Stage], float
         likelihoods = log_likelihoods(density, u)
         if spent > 2 * effort.work or effort.overdue or not np.isfinite(likelihoods).any():
             return None
-        rise = _rise(likelihoods, 1 - beta)
+        rise = largest_power(likelihoods, 1 - beta, _KEPT)
         beta = 1.0 if rise == 1 - beta else beta + rise
         weights = softmax(rise * likelihoods)
         u, weights = u[weights > 0], weights[weights > 0]
@@ -135,21 +143,8 @@ def plan(density: Density, effort: Effort, rng: Rng) -> tuple[list[Stage], float
         stage = Stage(beta, chamber, Proposal.fit(Draws(u, weights), rng))
         stage, u, stride = _tune(stage, u[resample(weights, count, rng)], stride, rng)
         stages.append(stage)
-        spent += 1.5 * stage.work(count)
+        spent += 1.2 * stage.work(count)
     return stages, spent
-
-
-def _rise(likelihoods: Array, most: float) -> float:
-    """The rise in β that keeps `_KEPT` of the effective particles, among the possible ones."""
-    gaps = likelihoods[np.isfinite(likelihoods)] - likelihoods.max()
-    if effective_share(np.exp(most * gaps)) >= _KEPT:
-        return most
-    low, high = np.log(most) - 200, np.log(most)
-    for _ in range(20):
-        middle = (low + high) / 2
-        enough = effective_share(np.exp(np.exp(middle) * gaps)) >= _KEPT
-        low, high = (middle, high) if enough else (low, middle)
-    return float(np.exp(low))
 
 
 def _tune(stage: Stage, u: Array, stride: float, rng: Rng) -> tuple[Stage, Array, float]:
@@ -171,23 +166,24 @@ def _tune(stage: Stage, u: Array, stride: float, rng: Rng) -> tuple[Stage, Array
 def tempered_smc(problem: Problem, effort: Effort, rng: Rng) -> Estimate | None:
     """Replicates of the planned run: reweight, resample and move at each temperature."""
     density = problem.density()
-    if (planned := plan(density, effort.share(0.15), rng)) is None:
+    if (planned := plan(density, effort.share(0.2), rng)) is None:
         return None
     stages, spent = planned
 
-    def run(count: int, own: Rng) -> Replicate:
-        u, beta, log_evidence = prior_draws(density, count, own), 0.0, 0.0
-        for stage in stages:
-            logs, beta = (stage.beta - beta) * log_likelihoods(density, u), stage.beta
-            log_evidence += logsumexp(logs) - np.log(count)
-            if log_evidence == -np.inf:
-                break
-            u = stage.move(u[resample(softmax(logs), count, own)], own)
-        kept = own.permutation(count)[: draws_kept(density.size)]
-        return Replicate(float(log_evidence), count, equally_weighted(u[kept]))
+    def run(replicates: int, count: int, own: Rng) -> list[Replicate]:
+        u, values = prior_draws(density, replicates * count, own), np.zeros(replicates)
+        for stage, rise in rises(stages):
+            logs = rise * log_likelihoods(density, u).reshape(replicates, count)
+            values += logsumexp(logs, axis=1) - np.log(count)
+            weights = softmax(np.maximum(logs, IMPOSSIBLE), axis=1)
+            chosen = [i * count + resample(each, count, own) for i, each in enumerate(weights)]
+            u = stage.move(u[np.concatenate(chosen)], own)
+        kept = u.reshape(replicates, count, -1)[:, own.permutation(count)[: draws_kept(u.shape[1])]]
+        return [Replicate(v, count, equally_weighted(d)) for v, d in zip(values, kept, strict=True)]
 
-    overhead, with_one = (sum(stage.work(count) for stage in stages) for count in (0, 1))
-    sampler = Sampler(NAME, run, overhead, with_one - overhead, 256, 16, 2**20 // density.size)
+    calls, with_one = (sum(stage.work(count) for stage in stages) for count in (0, 1))
+    each, most = with_one - calls + calls / _BATCH, 2**20 // density.size
+    sampler = Sampler(NAME, run, calls / ROUND, each, 128, 16, most, min(_BATCH, most))
     if (estimate := replicate(sampler, effort.after(spent), rng)) is None:
         return None
     return replace(estimate, work=estimate.work + spent).doubting(*rounding_doubts(density, rng))
