@@ -29,11 +29,13 @@ def _approach(
 
 
 @helper
-def _pick(weights: Array, distances: Array, spread: bool, target: float) -> int:
-    """The row at which the running total of the odds passes the target."""
-    row = 0
+def _pick(weights: Array, distances: Array, spread: bool, uniform: float) -> int:
+    """Draw a row by its weight, times its distance if `spread`. A seed is never drawn again."""
+    row, target = 0, 0.0
     for t in range(len(weights)):
-        odds = weights[t] * (distances[t] if spread else 1.0)
+        target += uniform * weights[t] * (distances[t] if spread else distances[t] > 0)
+    for t in range(len(weights)):
+        odds = weights[t] * (distances[t] if spread else distances[t] > 0)
         if odds > 0:
             row, target = t, target - odds
             if target < 0:
@@ -51,18 +53,17 @@ def partition(points: Array, weights: Array, uniforms: Array, spread: bool, swee
     (d, rows), (k, tries) = points.shape, uniforms.shape
     state, trial = np.empty((2, rows)), np.empty((2, rows))
     centres, sizes = np.empty((k, d)), np.empty(k)
-    mass = cost = 0.0
     for t in range(rows):
-        state[0, t], state[1, t], mass = np.inf, 0.0, mass + weights[t]
+        state[0, t], state[1, t] = np.inf, 0.0
     for j in range(k):
         far, best, lowest = spread and j > 0, 0, np.inf
         for attempt in range(tries if j else 1):
-            row = _pick(weights, state[0], far, uniforms[j, attempt] * (cost if far else mass))
+            row = _pick(weights, state[0], far, uniforms[j, attempt])
             tried = _approach(points, points[:, row], j, state, trial, weights) if tries > 1 else 0
             # Ties are common, and must not be broken by rounding that depends on the units.
             if tried < lowest * (1 - 1e-6):
                 best, lowest = row, tried
-        cost = _approach(points, points[:, best], j, state, state, weights)
+        _approach(points, points[:, best], j, state, state, weights)
     for _ in range(sweeps):
         centres[:], sizes[:] = 0.0, 0.0
         for t in range(rows):

@@ -6,6 +6,7 @@ Values are (batch, *shape) and coordinates (batch, size).
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit, logit, softmax
@@ -267,8 +268,12 @@ class Covariances(Support):
         symmetric = np.allclose(values, values.mT, rtol=1e-6, atol=0)
         return symmetric and bool(np.isfinite(whiten(values)[1]).all())
 
+    @cached_property
+    def _triangle(self) -> tuple[Array, Array]:
+        return np.tril_indices(self.b)
+
     def _lower(self, matrices: Array) -> Array:
-        return flatten(matrices[..., *np.tril_indices(self.b)])
+        return flatten(matrices[..., *self._triangle])
 
     def _by_entry(self, on: Array, off: Array) -> Array:
         """Coordinates that take `on` for the factor's diagonal and `off` below it."""
@@ -276,11 +281,12 @@ class Covariances(Support):
 
     @staticmethod
     def _root(values: Array) -> Array:
-        return np.tril(values @ whiten(values)[0].mT)
+        """The Cholesky factor, whose upper triangle is 0 only to rounding."""
+        return values @ whiten(values)[0].mT
 
     def constrain(self, u: Array) -> Array:
         root, index = np.zeros((len(u), *self.shape)), np.arange(self.b)
-        root[..., *np.tril_indices(self.b)] = u.reshape(len(u), *self.free_shape)
+        root[..., *self._triangle] = u.reshape(len(u), *self.free_shape)
         root[..., index, index] = np.exp(root[..., index, index])
         return root @ root.mT
 
