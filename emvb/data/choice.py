@@ -97,7 +97,9 @@ def matching_columns(table: Table, free: Sequence[Column], wanted: Sequence[str]
     """The columns of new data that answer to the training columns, in the training order."""
     available = {column.name: column for column in free}
     automatic = all(name == automatic_name(position) for position, name in enumerate(wanted))
-    if table.has_names and (not automatic or available.keys() >= set(wanted)):
+    if available.keys() >= set(wanted) and (table.has_names or not automatic):
+        return [available[name] for name in wanted]
+    if table.has_names and not automatic:
         try:
             return [table[name] for name in wanted]
         except InputError as error:

@@ -17,8 +17,9 @@ from emvb.families.tabulated import Histogram, Tabulated
 from emvb.priors import Beliefs, Block, Curve
 from emvb.priors.part import Setting
 
-#: A component that is no more dispersed than a Poisson stops at this size.
-MOST_SIZE = 1e6
+#: A component that is no more dispersed than a Poisson stops at a size of 1,000 times the
+#: largest mean, within these limits. Beyond the upper one, the density is lost in rounding.
+CEILINGS = 1e6, 1e11
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class NegativeBinomial(Tabulated):
 
     def declare(self, setting: Setting) -> dict[str, Block]:
         size = 10.0
+        ceiling = float(np.clip(1e3 * np.nan_to_num(setting.profile.mean).max(), *CEILINGS))
         return declare_shape(
-            setting, "sizes", PER_COLUMN, prior=(1.0, 0.02), guess=size, ceiling=MOST_SIZE
+            setting, "sizes", PER_COLUMN, prior=(1.0, 0.02), guess=size, ceiling=ceiling
         ) | declare_chances(setting, size / (size + setting.profile.mean + 0.01))
 
     def conjugate(self, data: Data) -> set[str]:

@@ -28,10 +28,12 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
     stepwise = EM(problem, method=method.name) if options.trace else None
     ascent = Ascent(problem.sweep(method.role), method.hard)
     stopping = options.stopping(problem.data.n)
-    stopping = replace(stopping, accelerate=stopping.accelerate and not method.hard)
+    # With closed-form M-steps, hard EM ends in a few of them, and stays exactly Lloyd's algorithm.
+    joint = problem.joint(method.role)
+    if method.hard and set(joint.free) <= joint.conjugate(problem.data):
+        stopping = replace(stopping, accelerate=False)
     best = find_optimum(ascent, stopping, options)
 
-    joint = problem.joint(method.role)
     figures: dict[str, Any] = {"elbo": best.value, "elbo_se": 0.0}
     if not method.is_bayesian:
         figures = {"log_likelihood": best.value}

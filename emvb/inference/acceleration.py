@@ -50,7 +50,7 @@ class Extrapolator:
             self._length[ready] = np.minimum(needed, 4 * self._reach[runs[ready]])
             jump[ready] = x2[ready] + move * (self._length[ready] / needed)[:, None]
         self.horizon[runs] = np.maximum(np.minimum(wanted, 1e6), self.horizon[runs] / 2)
-        return jump
+        return self.states.short_of_edges(jump, x2)
 
     def _anderson(self, runs: Array, latest: Array, step: Array) -> Array:
         """The mix of recent results whose steps most nearly cancel, relative to the latest."""

@@ -126,10 +126,10 @@ class Runs:
         """Jump ahead of the last two steps, take an EM step from there, and keep it if F rose."""
         jump = self._extrapolator.guess(runs, x0, self.state[runs], self.following[runs])
         # The jump may leave the parameter space. Only an M-step's result is ever judged or kept.
-        _, _, settled = self.states.step(jump)
+        landing, _, settled = self.states.step(jump)
         value, counts, following = self.states.step(settled)
         self.iterations[runs] += 2
-        better = (value >= self.value[runs]) & np.isfinite(value)
+        better = (value >= self.value[runs]) & np.isfinite(value) & np.isfinite(landing)
         self._extrapolator.learn(runs, better)
         self._move(runs[better], settled[better], value[better], counts[better], following[better])
 

@@ -10,6 +10,8 @@ from emvb.priors import Beliefs, Point, Role
 from emvb.priors.block import prior_beliefs
 from emvb.priors.supports import flatten
 
+_APPROACH = 0.99
+
 
 class States:
     """The EM map on arrays of shape (runs, numbers in a belief)."""
@@ -60,6 +62,17 @@ class States:
         beliefs = self.unpack(states)
         scaled = [beliefs[name].typical / block.unit for name, block in self.joint.blocks.items()]
         return np.concatenate([flatten(values) for values in scaled], axis=1)
+
+    def short_of_edges(self, jump: Array, origin: Array) -> Array:
+        """The jump, with no point covering more than `_APPROACH` of its way to the edge."""
+        jump = jump.copy()
+        for name, (kind, slots) in self._slots.items():
+            low, high = self.joint.blocks[name].support.limits
+            if kind is Point and low > -np.inf:
+                start = origin[:, slot := slots[0][0]]
+                ends = start + _APPROACH * (low - start), start + _APPROACH * (high - start)
+                jump[:, slot] = np.minimum(np.maximum(jump[:, slot], ends[0]), ends[1])
+        return jump
 
     def diagnose(self, states: Array, counts: Array) -> list[str]:
         return self.joint.diagnose(self.unpack(states), counts)

@@ -64,11 +64,13 @@ def hardmax(table: Array, log_weights: Array, frequencies: Array) -> tuple[Array
     for s in range(batch):
         bound = splat(0.0)
         for t in range(0, rows, LANES):
-            top, best = splat(-np.inf), splat(0.0)
+            top, best, spoilt = splat(-np.inf), splat(0.0), splat(0.0)
             for j in range(k):
                 score = load(table, (s, j, t)) + log_weights[s, j]
                 best = if_greater(score, top, j, best)
                 top = if_greater(top, score, top, score)
+                spoilt += if_greater(np.inf, score, 0.0, np.nan)
+            top += spoilt
             frequency = load(frequencies, (t,))
             for j in range(k):
                 chosen = if_greater((best - j) * (best - j), 0.0, 0.0, frequency)

@@ -26,8 +26,8 @@ def smooth(
 ) -> tuple[Array, Array]:
     """q(z) = p(z | x), by forward-backward.
 
-    The fast recursion raises rarer transitions to `_FLOOR`. If the data then use none of those, its
-    answer is exact; if they do, the slower recursion in logs takes over.
+    The fast recursion raises rarer transitions to `_FLOOR`. If that changes no row's forecast, its
+    answer is exact; if it does, the slower recursion in logs takes over.
     """
     transitions = np.exp(log_transitions)
     raised = transitions < _FLOOR
@@ -35,10 +35,15 @@ def smooth(
     normalisers, _, _ = softmax(table, np.zeros(table.shape[:2]), np.ones(table.shape[2]))
     # Large arrays come from NumPy, which asks for huge pages; Numba's cost more to touch than fill.
     scratch = np.empty((2, (np.diff(edges).max() + 1) * table.shape[1] + LANES))
-    scales = np.ones_like(normalisers)
-    pairs = _scaled(table, np.maximum(transitions, _FLOOR), edges, frequencies, scales, scratch)
+    scales, borrowed = np.ones_like(normalisers), np.zeros(len(table), dtype=bool)
+    if raised.any():
+        _scaled(table, transitions, edges, frequencies, unraised := scales.copy(), scratch, False)
+    floored = np.maximum(transitions, _FLOOR)
+    pairs = _scaled(table, floored, edges, frequencies, scales, scratch, True)
+    if raised.any():
+        borrowed = (unraised < (1 - 1e-13) * scales).any(axis=1)
     normalisers += np.log(scales, out=scales)
-    for s in np.flatnonzero((pairs * raised).sum(axis=(1, 2)) * _FLOOR > 1e-15):
+    for s in np.flatnonzero(borrowed):
         one = slice(s, s + 1)
         normalisers[one], pairs[one] = _in_logs(
             scores[one], log_transitions[one], edges, frequencies
@@ -106,6 +111,7 @@ def _scaled(
     frequencies: Array,
     scales: Array,
     scratch: Array,
+    both_ways: bool,
 ) -> Array:
     """Rabiner's scaled recursion. Fills `scales`, and returns pair counts still to be times A."""
     batch, k, rows = table.shape
@@ -130,11 +136,13 @@ def _scaled(
             for j in range(k):
                 alphas[j] = emissions[j]
             _forward(alphas, emissions, out_of, scales[s, first:last], k)
+            if not both_ways:
+                continue
             for j in range(width):
                 beta[0, j] = frequencies[first] / scales[s, last - 1] if j < k else 0.0
             _backward(table[s], first, scratch, into, scales[s, first:last], pairs[s], beta)
         for j in range(k):
-            for t in range(edges[-1], rows):
+            for t in range(edges[-1], rows if both_ways else 0):
                 table[s, j, t] = 0.0
     return pairs[:, :, :k]
 
@@ -210,7 +218,7 @@ def decode(
                 for j in range(k):
                     best[j] += table[s, j, t]
                     table[s, j, t] = 0.0
-                    state = j if best[j] > best[state] else state
+                    state = j if best[j] > best[state] or np.isnan(best[j]) else state
                 normalisers[s, t] = best[state]
                 for j in range(k):
                     previous[j] = best[j] - normalisers[s, t]

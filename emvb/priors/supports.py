@@ -7,6 +7,7 @@ Values are (batch, *shape) and coordinates (batch, size).
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import expit, logit, softmax
@@ -25,6 +26,9 @@ class Support:
     """A set of arrays of one shape."""
 
     shape: tuple[int, ...]
+
+    #: The least and the greatest value of any one entry.
+    limits: ClassVar[tuple[float, float]] = -np.inf, np.inf
 
     @property
     def free_shape(self) -> tuple[int, ...]:
@@ -138,6 +142,7 @@ class Positive(Elementwise):
 
     ceiling: float = np.inf
     description = "non-negative"
+    limits = 0.0, np.inf
 
     def forward(self, u: Array) -> Array:
         return np.exp(u)
@@ -160,6 +165,7 @@ class Positive(Elementwise):
 
 class UnitInterval(Elementwise):
     description = "between 0 and 1"
+    limits = 0.0, 1.0
 
     def forward(self, u: Array) -> Array:
         return expit(u)
@@ -184,6 +190,7 @@ class Simplex(Support):
     """Probabilities along the last axis; u holds all but the last of their centred logarithms."""
 
     description = "non-negative and sum to 1"
+    limits = 0.0, 1.0
 
     @property
     def free_shape(self) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def evidence(results: Results) -> Iterator[Block]:
             "shape, or misses a mode."
         )
         yield _gaps(group)
-        size = plots.WIDE[0], 0.8 + 0.28 * max(len(each.ladder) for each in group)
+        size = plots.PANEL[0], 0.7 + 0.32 * max(len(each.ladder) for each in group)
         caption = (
             "The ladder. Filled marks are lower bounds; open ones are estimates or approximations, "
             "which can fall on either side, or off the plot. Rungs after the ELBO with symmetry "

@@ -64,6 +64,8 @@ class Predictor:
 
         for _ in sweep.map(fill):
             pass
+        # Nothing can be inferred from a row that no component could have produced.
+        claims[np.isneginf(densities)] = np.nan
         return densities, claims
 
     def _closed_form(self, sweep: Sweep, shard: Shard) -> tuple[Array, Array] | None:

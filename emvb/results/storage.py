@@ -6,7 +6,7 @@ Format 1. The root's attributes are `emvb_format` and `emvb_fit`, a JSON record.
 
 import json
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.metadata import version
 from os import PathLike
 from typing import Any
@@ -25,7 +25,8 @@ from emvb.inference.gaussian_q import GaussianQ
 from emvb.inference.information import Information
 from emvb.inference.search import Tally
 from emvb.models import Spec
-from emvb.results.fit import Fit, Objective, Timings
+from emvb.results.fit import Fit
+from emvb.results.record import Objective, Timings
 from emvb.stepwise import HalfStep
 
 FORMAT = 1
@@ -45,6 +46,7 @@ _BELIEFS = {
 _SCALARS = ("method", "status", "n", "missing", "iterations", "seed", "diagnostics")
 _FIGURES = ("log_likelihood", "elbo", "elbo_se", "inertia")
 _TUPLES = ("labelled", "label_names", "notes")
+_PROFILE = ("columns", "levels", "mean", "variance", "n")
 _ARRAYS = ("prior", "counts", "history", "sample_stats")
 _AS_THEY_ARE = (*_SCALARS, *_FIGURES, *_TUPLES, *_ARRAYS)
 #: VB's posterior is exported as 4,000 draws, or fewer if they would pass this many numbers.
@@ -109,11 +111,12 @@ def _members(value: Any) -> dict[str, Any] | None:
 def _record(fit: Fit) -> dict[str, Any]:
     record = {name: getattr(fit, name) for name in _AS_THEY_ARE}
     record |= {
-        name: _members(getattr(fit, name))
-        for name in ("objective", "timings", "starts", "profile", "q")
+        name: _members(getattr(fit, name)) for name in ("objective", "timings", "starts", "q")
     }
     return record | {
         "spec": plain(fit.model.options | fit.spec.roles),
+        # Without the quantiles, which are values from the training rows.
+        "profile": {name: getattr(fit.profile, name) for name in _PROFILE},
         "information": _members(fit.quick_information),
         "trace": None if fit.trace is None else [_members(step) for step in fit.trace],
         "beliefs": {name: [type(b).__name__, b.arrays] for name, b in fit.beliefs.items()},
@@ -131,7 +134,12 @@ def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
     record |= {name: tuple(record[name]) for name in _TUPLES}
     fit = Fit(
         spec=Spec.from_keys(record["spec"], family),
-        profile=Profile(**own | {"columns": tuple(own["columns"]), "levels": levels}),
+        profile=replace(
+            Profile.blank(own["columns"], levels),
+            mean=own["mean"],
+            variance=own["variance"],
+            n=own["n"],
+        ),
         beliefs={
             name: _BELIEFS[kind](**arrays) for name, (kind, arrays) in record["beliefs"].items()
         },

@@ -16,7 +16,9 @@ def two_groups(apart):
 
 
 def compare(model, data, **options):
-    return emvb.compare(model, data, **{"methods": "em,vb", "folds": 3} | options)
+    return emvb.compare(
+        model, data, **{"methods": "em,vb", "folds": 3, "evidence": False} | options
+    )
 
 
 def cautions(found):

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import arviz as az
 import h5netcdf
+import numpy as np
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
@@ -90,3 +91,9 @@ def test_a_file_of_every_format_still_loads(version):
     assert fit.score(table("faithful")) == pytest.approx(-1130.26396, abs=1e-5)
     assert fit.trace[-1].log_likelihood == pytest.approx(fit.log_likelihood)
     assert_allclose(fit.standard_errors["weights"], 0.0291, rtol=0.01)
+
+
+def test_a_saved_fit_holds_no_training_value():
+    x = np.random.default_rng(0).normal(size=20)
+    stored = emvb.fit(emvb.Mixture(emvb.Gaussian(), 2), x, "vb").to_datatree()["emvb"]
+    assert not any(np.isin(x, array.values).any() for array in stored.data_vars.values())

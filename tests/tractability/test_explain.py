@@ -5,7 +5,7 @@ import pytest
 
 import emvb
 from emvb import HMM, Gaussian, Mixture, Poisson
-from tests.cases import CASES, EVERY, MODELS, table
+from tests.cases import CASES, EVERY, table
 
 FAITHFUL, COUNTS = table("faithful"), table("earthquakes")[["count"]]
 NONE = "no exact route found"
@@ -41,7 +41,7 @@ def test_the_route_to_the_posterior_follows_structure_and_size(model, data, role
 
 @pytest.mark.parametrize("case", EVERY, ids=str)
 @pytest.mark.parametrize(
-    ("kind", "route"), zip(MODELS, ["enumeration", "forward-backward"], strict=True)
+    ("kind", "route"), [("mixture", "enumeration"), ("hmm", "forward-backward")]
 )
 def test_the_labels_are_always_tractable_and_the_advice_can_be_followed(case, kind, route):
     explanation = emvb.explain(case.model(kind), case.data(kind, missing=0.1))

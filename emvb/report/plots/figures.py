@@ -1,6 +1,7 @@
 """Plots of the methods' figures: intervals, held-out differences and progress."""
 
 from collections.abc import Sequence
+from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -77,7 +78,7 @@ def ladder(axes: Axes, diagnoses: Sequence[Diagnosis]) -> None:
     if truth:
         axes.axvline(0, color=INK, linewidth=0.8)
         axes.axvspan(-2 * truth.log_evidence_se, 2 * truth.log_evidence_se, color=FAINT, zorder=0)
-    axes.set_yticks(range(len(names)), names, fontsize=8.5)
+    axes.set_yticks(range(len(names)), [fill(name, 20) for name in names], fontsize=8.5)
     axes.tick_params(axis="y", length=0, labelcolor=INK)
     axes.grid(axis="y", linewidth=0.4)
     axes.ticklabel_format(axis="x", useOffset=False)

@@ -1,0 +1,208 @@
+"""What a fit found: its estimates, their uncertainty, and how it went."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from emvb.arrays import Array, Parameters
+from emvb.data.profile import Profile
+from emvb.errors import (
+    InputError,
+)
+from emvb.inference.em import Ascent
+from emvb.inference.information import Information, information
+from emvb.inference.loop import CONVERGED, MAX_ITER
+from emvb.inference.search import Tally
+from emvb.inference.sweep import numerics
+from emvb.methods import METHODS
+from emvb.models import Model, Spec
+from emvb.models.joint import Joint
+from emvb.priors import Beliefs, Role
+from emvb.priors.block import batch_size, public_values
+from emvb.problem import Problem
+
+if TYPE_CHECKING:
+
+    from emvb.inference.gaussian_q import GaussianQ
+    from emvb.stepwise import HalfStep
+
+#: `to_dict` and `save` include standard errors if they take at most about this many nanoseconds.
+_QUICK = 5e9
+#: A component with at least this many effective rows is in use.
+ACTIVE_ROWS = 1.0
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A figure in nats, the quantity that it is about, and whether it is that or a bound on it."""
+
+    value: float | None
+    target: str | None
+    kind: str | None
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds spent fitting, and seconds spent compiling or loading code."""
+
+    fit: float = 0.0
+    compile: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Record:
+    """The attributes of a `Fit`. Figures are totals in nats, with every constant.
+
+    Attributes:
+        spec: The model, and the names of the columns that it read.
+        status: "converged", "max_iter", "degenerate" or "failed".
+        n: The number of observations, with their weights.
+        missing: The number of empty cells that were integrated out.
+        iterations: E and M steps in the winning run; for ADVI, gradients; for NUTS, draws.
+        prior: Every hyperparameter, stated or default.
+        counts: (k,) each component's effective number of rows.
+        starts: How the restarts fared.
+        history: (steps, 2) the iteration and the objective, along the winning run.
+        trace: With `trace=True`, the terms of the bound after each half step.
+        diagnostics: For NUTS, `r_hat`, `ess_bulk`, `ess_tail` and `divergences`.
+        notes: What the reader should know, such as why a fit is degenerate.
+        beliefs: Each block's point, posterior distribution or draws, with a leading batch axis.
+        problem: The training data. A loaded fit has none.
+    """
+
+    spec: Spec
+    method: str
+    status: str
+    n: float
+    missing: int
+    iterations: int
+    objective: Objective
+    prior: Parameters
+    counts: Array
+    seed: int | None
+    history: Array
+    beliefs: Beliefs
+    profile: Profile
+    labelled: tuple[int, ...] = ()
+    label_names: tuple[str, ...] = ()
+    log_likelihood: float | None = None
+    elbo: float | None = None
+    elbo_se: float | None = None
+    inertia: float | None = None
+    starts: Tally | None = None
+    trace: Sequence["HalfStep"] | None = None
+    diagnostics: Mapping[str, float] = field(default_factory=dict)
+    sample_stats: Parameters = field(default_factory=dict)
+    q: "GaussianQ | None" = None
+    notes: tuple[str, ...] = ()
+    timings: Timings = Timings()
+    problem: Problem | None = None
+    stored_information: Information | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.spec.model
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.profile.columns
+
+    @property
+    def usable(self) -> bool:
+        """Whether the estimates mean anything: the fit is neither degenerate nor failed."""
+        return self.status in (CONVERGED, MAX_ITER)
+
+    @cached_property
+    def joint(self) -> Joint:
+        """The model as this method saw it: its blocks, their priors and their roles."""
+        role = METHODS[self.method].role or Role.MODE
+        return self.model.bind(self.profile, role, self.labelled)
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        """Each block's estimate: the point, or the posterior mean."""
+        with numerics():
+            values = public_values(self.joint.blocks, self.beliefs)
+        return {name: value.mean(axis=0) for name, value in values.items()}
+
+    @cached_property
+    def posterior_sd(self) -> Parameters | None:
+        """For a Bayesian method, each parameter's posterior standard deviation."""
+        if not METHODS[self.method].is_bayesian:
+            return None
+        deviations = {}
+        with numerics():
+            for name, block in self.joint.blocks.items():
+                belief, drawn = self.beliefs[name], batch_size(self.beliefs) > 1
+                variance = (
+                    belief.mean.var(axis=0)[None] if drawn else block.variance(belief, self.beliefs)
+                )
+                deviations[name] = block.support.publish(np.sqrt(variance))[0]
+        return deviations
+
+    @cached_property
+    def information(self) -> Information | None:
+        """For `em` and `map`: standard errors, boundary flags and the missing information."""
+        role = METHODS[self.method].role
+        if self.problem is None or role is None or not self._has_curvature:
+            return self.stored_information
+        density = self.problem.density(role)
+        with numerics():
+            now = Ascent(density.sweep).e_step(self.beliefs).value[0]
+            if not math.isclose(now, self.objective.value or 0.0, rel_tol=1e-9, abs_tol=1e-6):
+                raise InputError("the training array has been changed since the fit; fit it again")
+            return information(density, self.beliefs)
+
+    @property
+    def _has_curvature(self) -> bool:
+        return self.objective.kind == "exact" and self.status == "converged" and self.joint.size > 0
+
+    @property
+    def quick_information(self) -> Information | None:
+        """`information` if it is known or takes no more than a few seconds, and otherwise None."""
+        if self.problem is not None and self._has_curvature and "information" not in vars(self):
+            size = self.joint.size
+            if 2 * size * (self.problem.sweep(Role.MODE).work + size**2) > _QUICK:
+                return None
+        return self.information
+
+    @property
+    def standard_errors(self) -> Parameters | None:
+        """From the observed information; NaN for a parameter on the edge of its range."""
+        return self.information.standard_errors if self.information else None
+
+    @property
+    def n_parameters(self) -> int:
+        """The number of free parameters. Fixed blocks do not count."""
+        return self.joint.size
+
+    @property
+    def bic(self) -> float | None:
+        """−2 ln p(x; θ) + parameters × ln n. Lower is better."""
+        return self._penalised(math.log(self.n))
+
+    @property
+    def aic(self) -> float | None:
+        """−2 ln p(x; θ) + 2 × parameters. Lower is better."""
+        return self._penalised(2.0)
+
+    def _penalised(self, price: float) -> float | None:
+        likelihood = self.log_likelihood
+        return None if likelihood is None else price * self.n_parameters - 2 * likelihood
+
+    @property
+    def active_components(self) -> int:
+        """How many components explain at least one row. VB can leave the others empty."""
+        return int((self.counts >= ACTIVE_ROWS - 1e-6).sum())
+
+    @cached_property
+    def conditional_problem(self) -> Problem:
+        """The training problem with any point blocks of a Bayesian fit held at their estimates."""
+        if self.problem is None:
+            raise InputError("this needs the training data, which a loaded fit does not have")
+        points = self.joint.named(Role.MAXIMUM) if METHODS[self.method].is_bayesian else []
+        return self.problem.holding({name: self.parameters[name] for name in points})
