@@ -252,8 +252,8 @@ def test_a_budget_too_small_is_reported():
 
 
 def test_a_prior_with_mass_beyond_the_range_of_doubles_is_reported():
-    model = emvb.Mixture(emvb.Poisson(), 2, prior={"shape": 0.002, "rate": 0.01})
-    found = emvb.evidence(model, QUAKES[:8], method="tempered-smc", budget=2)
+    model = emvb.Mixture(emvb.Poisson(), 1, prior={"shape": 0.002, "rate": 0.01})
+    found = emvb.evidence(model, QUAKES[:8], method="tempered-smc", budget=5)
     assert any("within rounding error" in note for note in found.notes)
 
 

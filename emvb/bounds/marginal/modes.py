@@ -8,9 +8,10 @@ from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
 from emvb.inference.loop import Runs, Stopping
-from emvb.inference.search import AGREEMENT, Optimum, search
+from emvb.inference.search import AGREEMENT, SEARCH_ROWS, Optimum, climb, search
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
+from emvb.inference.sweep import Sweep
 from emvb.methods import METHODS, objection
 from emvb.priors import Role
 from emvb.problem import Problem
@@ -24,10 +25,17 @@ _MOST_MODES = 6
 
 def best_optimum(problem: Problem, role: Role, work: float, rng: Rng) -> Optimum:
     """The best that a search of about `work` nanoseconds finds."""
-    sweep = problem.sweep(role)
-    iterations = int(np.clip(work / (10 * sweep.work), 10, _MOST_ITERATIONS))
-    restarts = _RESTARTS if iterations > 10 else 2
-    return search(Ascent(sweep), Stopping(iterations, 1e-3), restarts, rng)
+
+    def stopping(sweep: Sweep, runs: int) -> Stopping:
+        return Stopping(int(np.clip(work / (runs * sweep.work), 10, _MOST_ITERATIONS)), 1e-3)
+
+    whole = problem.sweep(role)
+    if len(whole.data) <= 2 * SEARCH_ROWS:
+        return search(Ascent(whole), stopping(whole, 10), _RESTARTS, rng)
+    # The few iterations that all the rows can afford would leave a search unfinished.
+    part = Sweep(whole.joint, whole.joint.subsample(whole.data, SEARCH_ROWS, rng), whole.threads)
+    found = search(Ascent(part), stopping(part, 20), _RESTARTS, rng)
+    return climb(Ascent(whole), found.beliefs, stopping(whole, 3))
 
 
 def climbing_role(problem: Problem) -> Role:

@@ -18,8 +18,10 @@ from emvb.inference.sweep import available_threads
 #: Replicates in a round. With many fewer, their spread says little about the error.
 ROUND = 24
 #: Rounds are sized for this share of the target error, so that one more is seldom needed.
-_AIM = 0.75
-_MOST_GROWTH = 8
+_AIM = 0.8
+_MOST_GROWTH = 4
+#: Replicates this many times smaller than the latest add little but their long tails.
+_OUTGROWN = 8
 #: Above this variance of one replicate's logarithm, their mean rests on values too rare to be seen.
 _MOST_SCATTER = 1.0
 #: Threads pay only for replicates of this many nanoseconds, which are mostly spent in kernels.
@@ -122,7 +124,7 @@ class Sampler(NamedTuple):
 
 
 def replicate(sampler: Sampler, effort: Effort, rng: Rng) -> Estimate | None:
-    """Rounds of ever larger replicates, until the error meets the target or the work runs out.
+    """Rounds of replicates, until the error meets the target or the work runs out.
 
     Returns None if not even one round is affordable.
     """
@@ -138,7 +140,7 @@ def replicate(sampler: Sampler, effort: Effort, rng: Rng) -> Estimate | None:
         fresh = _round(
             sampler, particles, effort, cost > _WORTH_A_THREAD and not sampler.batch, rng
         )
-        kept = [each for each in kept if each.particles * _MOST_GROWTH >= particles or not fresh]
+        kept = [each for each in kept if each.particles * _OUTGROWN > particles or not fresh]
         kept, spent = kept + fresh, spent + ROUND * cost
         if len(kept) < 2:
             return None
@@ -147,12 +149,15 @@ def replicate(sampler: Sampler, effort: Effort, rng: Rng) -> Estimate | None:
         if error <= wanted and not estimate.doubts:
             return estimate
         needed = so_far * (min(error / (_AIM * effort.target_se), 100) ** 2 - 1) / ROUND
-        growth = _MOST_GROWTH if estimate.doubts else np.clip(needed / particles, 1, _MOST_GROWTH)
+        # Doubts call for larger replicates, and a near miss only for a few more particles.
+        growth = np.clip(
+            needed / particles, _MOST_GROWTH if estimate.doubts else 0.25, _MOST_GROWTH
+        )
         room = sampler.affordable(effort.work - spent)
         hopeless = needed > 3 * room and not effort.patient
-        if 2 * room < particles or hopeless or effort.overdue:
+        if room < max(particles / 4, sampler.least) or hopeless or effort.overdue:
             return estimate
-        particles = min(int(particles * growth), room)
+        particles = int(np.clip(particles * growth, sampler.least, room))
 
 
 def _round(

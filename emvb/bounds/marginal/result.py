@@ -58,7 +58,7 @@ class Evidence:
     def grid(self) -> Grid:
         def row(label: str, found: Any, change: str = "") -> tuple[str, ...]:
             value, error = found.log_evidence, found.log_evidence_se
-            figures = (f"{value:.3f}", f"{error:.3f}") if error else (f"{value:.6f}", "exact")
+            figures = (f"{value:.3f}", f"{error:.2g}") if error else (f"{value:.6f}", "exact")
             return label, found.method, *figures, change
 
         rows = [row("evidence", self)]
