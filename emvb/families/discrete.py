@@ -174,6 +174,8 @@ class Categorical(Enumerable):
         return values["probabilities"] @ np.arange(self.terms)
 
     def embed(self, cells: Array) -> Array:
+        if self.levels == 2:
+            return 2 * np.nan_to_num(cells, nan=0.5)
         return self.feature_table(cells)[:-1] * math.sqrt(2)
 
     def sample(self, values: Parameters, labels: Array, rng: Rng) -> Array:

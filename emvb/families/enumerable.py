@@ -52,7 +52,7 @@ class Enumerable(ExponentialFamily):
 
     @property
     def width(self) -> int:
-        return 1 + len(self.profile.columns) // 3 if self._bundled else super().width
+        return 1 + len(self.profile.columns) // 4 if self._bundled else super().width
 
     @cached_property
     def _by_level(self) -> Array:

@@ -52,7 +52,7 @@ def partition(points: Array, weights: Array, uniforms: Array, spread: bool, swee
     """
     (d, rows), (k, tries) = points.shape, uniforms.shape
     state, trial = np.empty((2, rows)), np.empty((2, rows))
-    centres, sizes = np.empty((k, d)), np.empty(k)
+    centres = np.empty((k, d))
     for t in range(rows):
         state[0, t], state[1, t] = np.inf, 0.0
     for j in range(k):
@@ -65,15 +65,19 @@ def partition(points: Array, weights: Array, uniforms: Array, spread: bool, swee
                 best, lowest = row, tried
         _approach(points, points[:, best], j, state, state, weights)
     for _ in range(sweeps):
-        centres[:], sizes[:] = 0.0, 0.0
-        for t in range(rows):
-            j = int(state[1, t])
-            sizes[j] += weights[t]
-            for i in range(d):
-                centres[j, i] += weights[t] * points[i, t]
-            state[0, t] = np.inf
         for j in range(k):
+            size = splat(0.0)
+            for t in range(0, rows, LANES):
+                gap = load(state, (1, t)) - j
+                store(trial, (0, t), if_greater(gap * gap, 0.0, 0.0, load(weights, (t,))))
+                size += load(trial, (0, t))
             for i in range(d):
-                centres[j, i] /= sizes[j]
+                moment = splat(0.0)
+                for t in range(0, rows, LANES):
+                    moment += load(trial, (0, t)) * load(points, (i, t))
+                centres[j, i] = total(moment) / total(size)
+        for t in range(0, rows, LANES):
+            store(state, (0, t), splat(np.inf))
+        for j in range(k):
             _approach(points, centres[j], j, state, state, weights)
     return state[1]

@@ -10,14 +10,14 @@ from emvb.kernels.simd import kernel
 def gather(entries: Array, codes: Array) -> Array:
     """(m, rows) the sum over columns of each row's entries (m, size)."""
     columns, rows = codes.shape
-    table = np.zeros((len(entries), rows))
+    table = np.empty((len(entries), rows))
     for m in range(len(entries)):
         own, sums = entries[m], table[m]
-        for c in range(0, columns - 1, 2):
+        for t in range(rows):
+            sums[t] = own[codes[0, t]] if columns % 2 else 0.0
+        for c in range(columns % 2, columns, 2):
             for t in range(rows):
                 sums[t] += own[codes[c, t]] + own[codes[c + 1, t]]
-        for t in range(rows if columns % 2 else 0):
-            sums[t] += own[codes[columns - 1, t]]
     return table
 
 

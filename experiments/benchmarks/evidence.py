@@ -34,8 +34,9 @@ def pymc_chains(model, draws):
     """Each chain's estimate of ln p(x)."""
     quiet = {"progressbar": False, "compute_convergence_checks": False}
     found = pm.sample_smc(draws, chains=CHAINS, cores=1, model=model, random_seed=0, **quiet)
-    stages = np.asarray(found.sample_stats["log_marginal_likelihood"], dtype=float)
-    return np.nanmax(stages.reshape(CHAINS, -1), axis=1)
+    # Each chain lists its stages, which differ in number, with NaN in all but the last.
+    stages = np.hstack(found.sample_stats["log_marginal_likelihood"].values.ravel()).astype(float)
+    return stages[~np.isnan(stages)]
 
 
 def row(k, data):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,7 @@ def commands():
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", emvb.EmvbWarning)
     table(
         "10 million rows by 2 columns, k = 3", ["method", "seconds", "MB beyond the data"], memory()
     )
