@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
@@ -66,14 +67,24 @@ class Problem:
     @cached_property
     def profile(self) -> Profile:
         columns, transform = self.data.columns, self.model.family.transform
+        continuous = not self.model.family.domain.discrete
         with numerics():
-            profile = Profile.of(self.data, lambda cells: transform(cells, columns))
+            profile = Profile.of(self.data, lambda cells: transform(cells, columns), continuous)
         for name, mean, variance in zip(columns, profile.mean, profile.variance, strict=True):
             if np.isnan(mean) and self.data.missing:
                 raise InputError(f"column {name!r} has no values; leave it out with `columns`")
             if not (variance == 0 or 1e-200 < variance < 1e200):
                 raise InputError(f"the spread of column {name!r} is beyond 1e±100; rescale it")
         return profile
+
+    @cached_property
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Equal for the same model and data, and almost surely for no others."""
+        data, profile = self.data, self.profile
+        extras = (
+            None if part is None else crc32(part.tobytes()) for part in (data.lengths, data.labels)
+        )
+        return self.model, data.n, *profile.mean.tolist(), *profile.variance.tolist(), *extras
 
     @cached_property
     def labelled(self) -> tuple[int, ...]:

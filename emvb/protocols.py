@@ -7,6 +7,9 @@ from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.priors import Beliefs, Block
 
+#: A component with fewer effective rows than this is not in use.
+UNUSED = 0.5
+
 
 class Span(NamedTuple):
     """Consecutive rows that are independent of all others given θ, and where sequences start."""

@@ -11,14 +11,14 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.errors import EmvbWarning, InputError, require_count
 from emvb.fitting import Options
+from emvb.fitting.own_loop import stopping_for
 from emvb.frozen import plain
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED
-from emvb.inference.relabel import best_orders, witness
+from emvb.inference.relabel import Matcher
 from emvb.inference.search import climb
 from emvb.inference.sweep import Sweep, numerics
 from emvb.methods import METHODS
-from emvb.models.hmm import edges_of
 from emvb.priors.block import off_the_edge, permuted, public_values
 from emvb.progress import steps
 from emvb.results import Fit
@@ -99,10 +99,13 @@ def bootstrap(
     """
     if not isinstance(fit, Fit) or METHODS[fit.method].is_bayesian or not fit.usable:
         raise InputError("bootstrap needs a usable fit by em, map or hard-em")
-    replicates, options = require_count("replicates", replicates, least=2), Options(seed=seed)
+    replicates, options = (
+        require_count("replicates", replicates, least=2),
+        Options(seed=seed, tol=1e-5),
+    )
     problem, joint, rng = fit.conditional_problem, fit.joint, options.rng()
     data, hard = problem.data, METHODS[fit.method].hard
-    edges = edges_of(data) if fit.model.sequential else np.arange(len(data) + 1)
+    edges = joint.structure.edges(data)
     copies = data.frequencies()[edges[:-1]]
     if (copies % 1).any():
         raise InputError("bootstrap needs whole-number weights, which count repeated observations")
@@ -110,18 +113,17 @@ def bootstrap(
         parametric = fit.model.sequential and bool(copies.sum() < _ENOUGH_SEQUENCES)
     if not parametric and copies.sum() < 2:
         raise InputError("one sequence cannot be resampled; use parametric=True")
-    renew = (_simulator if parametric else _resampler)(fit, data, edges, copies)
+    renew = _simulator(fit, data, edges, copies) if parametric else _resampler(data, edges, copies)
 
-    stopping = replace(options.stopping(data.n), tol=1e-5, accelerate=not hard)
+    stopping = stopping_for(problem, METHODS[fit.method], options)
     found, start = [], off_the_edge(joint.blocks, fit.beliefs)
     with numerics():
-        rows = witness(Sweep(joint, problem.condensed, problem.threads))
-        claims = rows.marginals(fit.beliefs)[0] / rows.data.frequencies()
+        matcher = Matcher(Sweep(joint, problem.condensed, problem.threads), fit.beliefs)
         for _ in steps(range(replicates), "Bootstrap", progress):
             sweep = Sweep(joint, problem.with_data(renew(rng)).condensed, problem.threads)
             best = climb(Ascent(sweep, hard), start, stopping)
             if best.status == CONVERGED:
-                order = best_orders(rows.marginals(best.beliefs), claims, joint.classes)
+                order = matcher.orders(best.beliefs)
                 found.append(
                     public_values(joint.blocks, permuted(joint.blocks, best.beliefs, order))
                 )
@@ -134,7 +136,7 @@ def bootstrap(
     return Bootstrap(fit, draws, failures, parametric)
 
 
-def _resampler(fit: Fit, data: Data, edges: Array, copies: Array) -> Callable[[Rng], Data]:
+def _resampler(data: Data, edges: Array, copies: Array) -> Callable[[Rng], Data]:
     """A unit that is drawn several times just weighs more, so no row is copied."""
 
     def resample(rng: Rng) -> Data:
@@ -153,7 +155,7 @@ def _simulator(fit: Fit, data: Data, edges: Array, copies: Array) -> Callable[[R
     template = data.unweighted().take(rows, lengths if fit.model.sequential else None)
 
     def simulate(rng: Rng) -> Data:
-        labels, values = fit.joint.sample(fit.beliefs, lengths, rng)
+        labels, values = fit.joint.sample(fit.beliefs, lengths, rng, template.values)
         known = None if template.labels is None else np.where(template.labels < 0, -1, labels)
         return replace(
             template, values=np.where(np.isnan(template.values), np.nan, values), labels=known

@@ -119,8 +119,7 @@ class EM:
     @numerics()
     def log_likelihood(self, theta: Theta) -> float:
         """ln p(x; θ)."""
-        infer = self._joint.local_step(self._points(theta))
-        return float(reveal(self._sweep.total(lambda shard: infer(shard).bound))[0])
+        return float(self._sweep.log_likelihood(self._points(theta))[0])
 
     @numerics()
     def expected_log_joint(self, q: Assignment, theta: Theta) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.approximations import Conjugate, Transformed, log_joint
+from emvb.bounds.posteriors import Conjugate, Transformed, log_joint
 from emvb.bounds.relabelling import log_symmetrised
 from emvb.bounds.rungs import APPROXIMATION, Rung, mean_and_error
 from emvb.fitting import Options, solve

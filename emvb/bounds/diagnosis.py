@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from emvb.arrays import Parameters, Rng
-from emvb.bounds import approximations, asymptotic, response
-from emvb.bounds.approximations import Approximation
+from emvb.arrays import Rng
+from emvb.bounds import asymptotic, posteriors
 from emvb.bounds.marginal import Evidence, estimate
+from emvb.bounds.posteriors import Approximation
 from emvb.bounds.relabelling import is_listed, log_relabellings
 from emvb.bounds.rungs import (
     LOWER,
+    Nats,
     Rung,
     Weights,
     lower_bounds,
     mean_and_error,
     upper_estimates,
 )
-from emvb.bounds.trust import Trust, narrowest
+from emvb.bounds.trust import Trust, assess
 from emvb.errors import InputError
 from emvb.fitting import Options, solve
 from emvb.frozen import plain
 from emvb.inference.density import Density
-from emvb.inference.relabel import matching_order
 from emvb.inference.sweep import numerics
 from emvb.methods import EVIDENCE, METHODS, objection
 from emvb.models import Model, Spec
@@ -33,12 +33,6 @@ from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.results import Fit
 from emvb.tables import Grid, nats
-
-
-@dataclass(frozen=True)
-class Nats:
-    value: float
-    se: float
 
 
 @dataclass(frozen=True)
@@ -139,7 +133,9 @@ def diagnose(
         evidence = evidence_for(fit, seed=seed, sensitivity=False)
     if nuts is True:
         nuts = solve(problem, "nuts", options)
-    if nuts and (nuts.method != "nuts" or nuts.n != fit.n or nuts.model.k != fit.model.k):
+    if nuts and (
+        nuts.method != "nuts" or nuts.n != fit.n or nuts.model not in (fit.model, problem.model)
+    ):
         raise InputError("`nuts` must be a NUTS fit of the same model and data")
     with numerics():
         extra = asymptotic.approximations(problem, seed)
@@ -150,7 +146,8 @@ def evidence_for(fit: Fit, **options: Any) -> Evidence:
     """What the fit's ELBO bounds: the evidence, given any blocks that it keeps as points."""
     bound = (fit.elbo or 0.0) - 4 * (fit.elbo_se or 0.0)
     found = estimate(fit.conditional_problem, lower_bound=bound, **options)
-    return replace(found, target=str(fit.objective.target))
+    subject = fit.problem.fingerprint if fit.problem else ()
+    return replace(found, target=str(fit.objective.target), subject=subject)
 
 
 def measure(
@@ -158,13 +155,12 @@ def measure(
 ) -> Diagnosis:
     """`diagnose`, given the parts that several fits can share."""
     target = str(fit.objective.target)
-    if evidence and (evidence.target, evidence.n) != (target, fit.n):
-        raise InputError(f"the evidence must be {target} for the same {fit.n:,} observations")
+    _require_own(evidence, fit.problem, target)
     elbo = Nats(fit.elbo or 0.0, fit.elbo_se or 0.0)
     density, factorised = fit.conditional_problem.density(), fit.q is None
-    q = approximations.of_fit(fit)
+    q = posteriors.of_fit(fit)
     found = _climb(fit.method, target, q, density, elbo, factorised, evidence, extra, rng)
-    return replace(found, trust=_trust(fit, found, nuts, rng))
+    return replace(found, trust=assess(fit, found.pareto_k, found.gap.shape, nuts, rng))
 
 
 def ladder(
@@ -193,10 +189,20 @@ def ladder(
     truth = (
         estimate(problem, seed=seed, sensitivity=False) if evidence is True else evidence or None
     )
+    _require_own(truth, problem, EVIDENCE)
     with numerics():
         density, extra = problem.density(), asymptotic.approximations(problem, seed)
-        own, rng = approximations.Supplied(density, q), Options(seed=seed).rng()
+        own, rng = posteriors.Supplied(density, q), Options(seed=seed).rng()
         return _climb("q", EVIDENCE, own, density, None, False, truth, extra, rng)
+
+
+def _require_own(evidence: Evidence | None, problem: Problem | None, target: str) -> None:
+    if (
+        evidence
+        and problem
+        and (evidence.target, evidence.subject) != (target, problem.fingerprint)
+    ):
+        raise InputError(f"the evidence must be {target} for the same model, prior and data")
 
 
 def _climb(
@@ -248,38 +254,3 @@ def _sum(left: Nats, right: Nats) -> tuple[float, float]:
 def _exceeds(rung: Rung, truth: Nats) -> bool:
     slack = 4 * math.hypot(rung.se, truth.se) + 0.01 + 1e-10 * abs(truth.value)
     return rung.value > truth.value + slack
-
-
-def _trust(fit: Fit, found: Diagnosis, nuts: Fit | None, rng: Rng) -> Trust:
-    corrected, divergence = response.linear_response(fit, rng) or (None, None)
-    own = fit.posterior_sd
-    reference = shift = None
-    if nuts is not None and nuts.status == "converged":
-        means, reference = (
-            _matched(fit, nuts, v) for v in (nuts.parameters, nuts.posterior_sd or {})
-        )
-        gaps = [
-            np.abs(fit.parameters[n] - means[n])[sd > 0] / sd[sd > 0] for n, sd in reference.items()
-        ]
-        shift = float(np.fmax.reduce(np.concatenate(gaps), initial=0))
-    shape = found.gap.shape
-    return Trust(
-        method=fit.method,
-        pareto_k=found.pareto_k,
-        linear_response=corrected,
-        nuts_sd=reference,
-        against_response=narrowest(fit, own, corrected),
-        against_nuts=narrowest(fit, own, reference),
-        response_against_nuts=narrowest(fit, corrected, reference),
-        largest_shift=shift,
-        explained=divergence,
-        shape=shape.value if shape else None,
-        shape_se=shape.se if shape else None,
-    )
-
-
-def _matched(fit: Fit, other: Fit, values: Parameters) -> Parameters:
-    """Arrays of the other fit, with its components in the order of this one's."""
-    sweep = fit.conditional_problem.sweep(Role.MODE)
-    order = matching_order(sweep, other.predictor.centre, fit.predictor.centre, fit.joint.classes)
-    return {name: fit.joint.blocks[name].permute(v[None], order)[0] for name, v in values.items()}

@@ -11,9 +11,8 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.approximations import Approximation
-from emvb.bounds.marginal.coordinates import locate
 from emvb.bounds.marginal.symmetry import component_traits
+from emvb.bounds.posteriors import Approximation
 from emvb.inference.density import Density
 from emvb.priors import Beliefs
 from emvb.priors.block import batch_size, permuted
@@ -65,9 +64,9 @@ def _affinities(
     q: Approximation, density: Density, points: Beliefs, rng: Rng
 ) -> tuple[Array, Array]:
     """(points, k, k) roughly ln q_i(θ_j), from a t for each of q's components; tightest first."""
-    typical = component_traits(density, locate(density, q.sample(1000, rng)))
+    typical = component_traits(density, density.locate(q.sample(1000, rng)))
     low, centre, high = np.quantile(typical, [0.16, 0.5, 0.84], axis=0)
-    scale, own = (high - low) / 2 + 1e-12, component_traits(density, locate(density, points))
+    scale, own = (high - low) / 2 + 1e-12, component_traits(density, density.locate(points))
     rows = [
         -3 * np.log1p(((own - c) / s) ** 2 / 5).sum(axis=2)
         for c, s in zip(centre, scale, strict=True)

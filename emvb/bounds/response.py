@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from emvb.arrays import Parameters, Rng
-from emvb.bounds.marginal.coordinates import locate, point_work
 from emvb.kernels.linalg import invert, whiten
 from emvb.priors.supports import flatten
 from emvb.results import Fit
@@ -30,11 +29,11 @@ class Response(NamedTuple):
 def linear_response(fit: Fit, rng: Rng) -> Response | None:
     """The correction; None if q is at no maximum, or the cost is too high."""
     density = fit.conditional_problem.density()
-    fewest, affordable = 4 * density.size + 64, int(_WORK / 3 / point_work(density))
+    fewest, affordable = 4 * density.size + 64, int(_WORK / 3 / density.work)
     if density.size > _MOST_COORDINATES or fewest > 5 * affordable:
         return None
     points = fit.predictor.draws(max(fewest, min(affordable, 4000)), rng)
-    u = locate(density, points)
+    u = density.locate(points)
     _, slopes = density.value_and_gradient(u)
     if len(u) < 2 * density.size or not np.isfinite(slopes).all():
         return None

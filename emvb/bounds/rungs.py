@@ -8,9 +8,8 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.approximations import Approximation, log_joint
 from emvb.bounds.marginal import Draws
-from emvb.bounds.marginal.coordinates import point_work
+from emvb.bounds.posteriors import Approximation, log_joint
 from emvb.bounds.relabelling import log_symmetrised
 from emvb.inference.density import Density
 
@@ -22,6 +21,12 @@ _MOST_EACH, _FEWEST_EACH = 128, 8
 _WORK = 2e9
 #: The thermodynamic integrand rises fastest near 0, so the steps are shortest there.
 _TEMPERATURES = np.linspace(0, 1, 9) ** 2
+
+
+@dataclass(frozen=True)
+class Nats:
+    value: float
+    se: float
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Weights:
 
     @classmethod
     def draw(cls, q: Approximation, density: Density, rng: Rng) -> "Weights":
-        each = int(np.clip(_WORK / _BATCHES / point_work(density), _FEWEST_EACH, _MOST_EACH))
+        each = int(np.clip(_WORK / _BATCHES / density.work, _FEWEST_EACH, _MOST_EACH))
         points = q.sample(_BATCHES * each, rng)
         joint = np.nan_to_num(log_joint(density, points), nan=-np.inf, neginf=-np.inf)
         under = q.log_density(points), log_symmetrised(q, density, points, rng)

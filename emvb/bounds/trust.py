@@ -4,7 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from emvb.arrays import Parameters
+import numpy as np
+
+from emvb.arrays import Parameters, Rng
+from emvb.bounds import response
+from emvb.bounds.rungs import Nats
+from emvb.inference.relabel import Matcher
+from emvb.priors import Role
 from emvb.results import Fit
 from emvb.results.display import places
 
@@ -141,3 +147,37 @@ class Trust:
         if self.explained is None or self.shape is None:
             return False
         return self.shape - self.explained < MISSHAPEN / 2
+
+
+def assess(fit: Fit, pareto_k: float, shape: Nats | None, nuts: Fit | None, rng: Rng) -> Trust:
+    corrected, divergence = response.linear_response(fit, rng) or (None, None)
+    own = fit.posterior_sd
+    reference = shift = None
+    if nuts is not None and nuts.status == "converged":
+        means, reference = (
+            _matched(fit, nuts, v) for v in (nuts.parameters, nuts.posterior_sd or {})
+        )
+        gaps = [
+            np.abs(fit.parameters[n] - means[n])[sd > 0] / sd[sd > 0] for n, sd in reference.items()
+        ]
+        shift = float(np.fmax.reduce(np.concatenate(gaps), initial=0))
+    return Trust(
+        method=fit.method,
+        pareto_k=pareto_k,
+        linear_response=corrected,
+        nuts_sd=reference,
+        against_response=narrowest(fit, own, corrected),
+        against_nuts=narrowest(fit, own, reference),
+        response_against_nuts=narrowest(fit, corrected, reference),
+        largest_shift=shift,
+        explained=divergence,
+        shape=shape.value if shape else None,
+        shape_se=shape.se if shape else None,
+    )
+
+
+def _matched(fit: Fit, other: Fit, values: Parameters) -> Parameters:
+    """Arrays of the other fit, with its components in the order of this one's."""
+    sweep = fit.conditional_problem.sweep(Role.MODE)
+    order = Matcher(sweep, fit.predictor.centre).orders(other.predictor.centre)
+    return {name: fit.joint.blocks[name].permute(v[None], order)[0] for name, v in values.items()}

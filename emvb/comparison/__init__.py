@@ -76,7 +76,7 @@ def compare(
         errors=errors,
         left_out=left_out,
         explain=explanation,
-        estimates=side_by_side(problem, fits),
+        estimates=side_by_side(problem, fits, plan.bootstrap_replicates(fits.get("em"))),
         held_out=scores,
         staircase=staircase(problem, settings.rng()),
         seed=settings.seed,

@@ -1,5 +1,6 @@
 """The methods' estimates side by side, with matched components and 95% intervals."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,13 +8,15 @@ import numpy as np
 from scipy.special import expit, logit, ndtri
 
 from emvb.arrays import Array, Parameters
+from emvb.errors import EmvbWarning, InputError
 from emvb.inference.loop import CONVERGED, FAILED
-from emvb.inference.relabel import best_orders, witness
+from emvb.inference.relabel import Matcher
 from emvb.inference.sweep import Sweep, numerics
 from emvb.priors.block import batch_size, permuted
 from emvb.priors.supports import Covariances, Positive, Simplex, Support, UnitInterval
 from emvb.problem import Problem
 from emvb.report import Column, Estimates
+from emvb.resampling import bootstrap
 from emvb.results import Fit
 from emvb.results.display import Place, entries, places
 
@@ -23,14 +26,18 @@ _DRAWN_NUMBERS = 20_000_000
 
 
 @numerics()
-def side_by_side(problem: Problem, fits: Mapping[str, Fit]) -> Estimates:
+def side_by_side(problem: Problem, fits: Mapping[str, Fit], replicates: int = 0) -> Estimates:
+    """EM also gets a bootstrap of so many replicates."""
     joint = problem.joint()
     free = [place for place in places(joint) if place.block in joint.free]
     shown = {name: fit for name, fit in fits.items() if fit.status != FAILED}
     usable = [name for name, fit in shown.items() if fit.usable]
     reference = "em" if "em" in usable else next(iter(usable), None)
     orders = _orders(problem, shown, reference)
-    columns = {name: _column(_reordered(fit, orders[name]), free) for name, fit in shown.items()}
+    columns = {
+        name: _column(_reordered(fit, orders[name]), free, replicates * (name == "em"))
+        for name, fit in shown.items()
+    }
     # Only these two measure uncertainty without assuming a form for the posterior.
     trusted = (name for name in ("nuts", "em") if name in shown and fits[name].status == CONVERGED)
     yardstick = next((name for name in trusted if (columns[name].sd > 0).any()), None)
@@ -42,10 +49,10 @@ def _orders(problem: Problem, fits: Mapping[str, Fit], reference: str | None) ->
     if reference is None:
         return dict.fromkeys(fits, np.arange(problem.model.k))
     joint = problem.joint()
-    rows = witness(Sweep(joint, problem.condensed, problem.threads))
-    claims = {name: np.nan_to_num(rows.marginals(f.predictor.centre)) for name, f in fits.items()}
-    target = claims[reference][0] / rows.data.frequencies()
-    orders = {name: best_orders(own, target, joint.classes)[0] for name, own in claims.items()}
+    matcher = Matcher(
+        Sweep(joint, problem.condensed, problem.threads), fits[reference].predictor.centre
+    )
+    orders = {name: matcher.orders(fit.predictor.centre)[0] for name, fit in fits.items()}
     return orders | {reference: np.arange(joint.k)}
 
 
@@ -56,7 +63,7 @@ def _reordered(fit: Fit, order: Array) -> Fit:
     return replace(fit, beliefs=permuted(fit.joint.blocks, fit.beliefs, orders))
 
 
-def _column(fit: Fit, free: list[Place]) -> Column:
+def _column(fit: Fit, free: list[Place], replicates: int) -> Column:
     def gather(blocks: Parameters) -> Array:
         return np.array([blocks[place.block][place.position] for place in free]).T
 
@@ -72,7 +79,19 @@ def _column(fit: Fit, free: list[Place]) -> Column:
             support = fit.joint.blocks[place.block].support
             ends[:, index] = _wald(value[index], sd[index], support, place.position)
     missing = gather(known.missing_by_parameter) if known else np.full(len(free), np.nan)
-    return Column(value, sd, ends[0], ends[1], missing, [entry.note for entry in own])
+    errors = _bootstrap_errors(fit, replicates) if replicates and fit.usable else None
+    resampled = gather(errors) if errors else np.full(len(free), np.nan)
+    return Column(value, sd, ends[0], ends[1], missing, resampled, [entry.note for entry in own])
+
+
+def _bootstrap_errors(fit: Fit, replicates: int) -> Parameters | None:
+    """None where the data cannot be renewed, or so many replicates fail that the rest mislead."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=EmvbWarning):
+            found = bootstrap(fit, replicates, seed=fit.seed)
+    except InputError:
+        return None
+    return found.standard_errors if found.failures <= replicates / 20 else None
 
 
 def _quantiles(fit: Fit) -> Parameters:

@@ -9,12 +9,16 @@ from emvb.errors import InputError
 from emvb.held_out import MOST_ROWS
 from emvb.inference.sweep import Sweep
 from emvb.methods import METHODS, choose, objection
+from emvb.priors import Role
 from emvb.problem import Problem
+from emvb.results import Fit
 
 DEFAULT_METHODS = ("em", "vb", "advi", "fullrank-advi")
 #: Estimated seconds allowed for one default method, and for one method's held-out folds.
 FIT_SECONDS = 60.0
 HELD_OUT_SECONDS = 30.0
+REPLICATES = 100
+_BOOTSTRAP_SECONDS = 8.0
 #: A subsample for cross-validation keeps at least this many rows, and ten for each parameter.
 _FEWEST_ROWS = 1000
 
@@ -75,3 +79,11 @@ def choose_held_out(
         else:
             rows = min(rows, int(affordable))
     return [name for name in methods if name not in reasons], rows, reasons
+
+
+def bootstrap_replicates(em: Fit | None) -> int:
+    """`REPLICATES`, which give a standard error to 7%, if they take only a few seconds; else 0."""
+    if em is None or em.problem is None:
+        return 0
+    each = (em.iterations + 5) * (3e5 + em.problem.sweep(Role.MAXIMUM).work)
+    return REPLICATES if 1e-9 * REPLICATES * each < _BOOTSTRAP_SECONDS else 0

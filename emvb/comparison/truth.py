@@ -6,7 +6,6 @@ from typing import NamedTuple
 from emvb.bounds.asymptotic import approximations
 from emvb.bounds.diagnosis import Diagnosis, evidence_for, measure
 from emvb.bounds.marginal import Evidence, estimate
-from emvb.bounds.marginal.coordinates import point_work
 from emvb.errors import describe
 from emvb.fitting import Options
 from emvb.inference.sweep import numerics
@@ -60,7 +59,7 @@ def _measure(
         return estimate(problem, seed=options.seed, budget=BUDGET), {}
     best = max(group, key=lambda fit: fit.elbo or 0.0)
     evidence, held = evidence_for(best, seed=options.seed, budget=BUDGET), best.conditional_problem
-    if point_work(held.density()) > _SLOWEST_PASS:
+    if held.density().work > _SLOWEST_PASS:
         return evidence, {}
     extra = approximations(held, options.seed, usable.get("em") if held is problem else None)
     nuts = usable.get("nuts")

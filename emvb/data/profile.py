@@ -11,7 +11,6 @@ from emvb.data.table import Data
 
 STEPS = 64
 _LEVELS = np.linspace(0, 1, STEPS + 1)
-_SKETCHED = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +18,8 @@ class Profile:
     """Each column's name, levels, and weighted summaries of its observed cells.
 
     Attributes:
-        quantiles: (columns, `STEPS` + 1), evenly spaced, from a few thousand rows at most.
+        quantiles: (columns, `STEPS` + 1), evenly spaced; NaN unless they were asked for.
+        seen: The share of each column that is not missing.
         n: The number of observations.
     """
 
@@ -28,11 +28,15 @@ class Profile:
     mean: Array
     variance: Array
     quantiles: Array
+    seen: Array
     n: float
 
     @classmethod
-    def of(cls, data: Data, transform: Callable[[Array], Array]) -> "Profile":
-        """Profile the transformed cells in one pass. A constant column has variance exactly 0."""
+    def of(cls, data: Data, transform: Callable[[Array], Array], ordered: bool = True) -> "Profile":
+        """Profile the transformed cells, with quantiles if `ordered`.
+
+        A constant column has variance exactly 0.
+        """
         origin = np.full(len(data.columns), np.nan)
         count, first, second = np.zeros((3, len(origin)))
         for _, raw, weights in data.chunks():
@@ -49,45 +53,71 @@ class Profile:
             first += centred @ weights
             second += np.square(centred, out=centred) @ weights
         shift = first / count
-        some = slice(None, None, -(-len(data) // _SKETCHED))
-        quantiles = _quantiles(
-            transform(data.cells(some)),
-            data.weights if data.weights is None else data.weights[some],
-        )
+        quantiles = np.full((len(origin), STEPS + 1), np.nan)
+        if ordered:
+            # Every transform keeps the order of a column's values.
+            quantiles = transform(
+                np.array([_quantiles(c, data.weights) for c in data.values.T], dtype=float)
+            )
         moments = origin + shift, second / count - shift**2
-        return cls(data.columns, data.levels, *moments, quantiles, data.n)
+        return cls(data.columns, data.levels, *moments, quantiles, count / data.n, data.n)
 
     @classmethod
     def blank(cls, columns: Sequence[str], levels: Mapping[str, tuple[str, ...]]) -> "Profile":
         """Columns without data: whatever is derived from their scale is NaN."""
         unknown = np.full(len(columns), np.nan)
-        return cls(tuple(columns), levels, unknown, unknown, unknown[:, None] + _LEVELS, 1)
+        return cls(
+            tuple(columns),
+            levels,
+            unknown,
+            unknown,
+            unknown[:, None] + _LEVELS,
+            np.ones(len(columns)),
+            1,
+        )
 
     def select(self, columns: Sequence[str]) -> "Profile":
         """Some columns, by name."""
         index = [self.columns.index(name) for name in columns]
         levels = {name: self.levels[name] for name in columns if name in self.levels}
-        summaries = self.mean[index], self.variance[index], self.quantiles[index]
+        summaries = self.mean[index], self.variance[index], self.quantiles[index], self.seen[index]
         return Profile(tuple(columns), levels, *summaries, self.n)
 
-    def shortest_span(self, share: float) -> Array:
-        """The least width that holds a share of each column, and at least ten observations."""
-        steps = min(math.ceil(STEPS * max(share, 10 / self.n)), STEPS)
-        return (self.quantiles[:, steps:] - self.quantiles[:, :-steps]).min(axis=1)
+    def low(self, share: float) -> Array:
+        """The value below which a share of each column lies, and at least ten observations."""
+        return self.quantiles[:, self._steps(share)]
+
+    def tightness(self, k: int) -> Array:
+        """For each column, the share of (sd / k)² that its densest part suggests for a component.
+
+        Distant clusters or an outlier inflate a column's variance, and a prior of that scale would
+        swamp the rows. Half of a Gaussian with 1/k of the rows spans 1.35 of its sds; twice the sd
+        that this implies is allowed for. A span of 0 comes from ties, and says nothing.
+        """
+        steps = self._steps(1 / (2 * k))
+        spans = self.quantiles[:, steps:] - self.quantiles[:, :-steps]
+        shortest = np.where(spans > 0, spans, np.inf).min(axis=1)
+        return np.maximum(np.fmin((2 * shortest / 1.35 * k) ** 2 / self.variance, 1), 1e-24)
+
+    def _steps(self, share: float) -> int:
+        return min(math.ceil(STEPS * max(share, 10 / self.n)), STEPS)
 
 
-def _quantiles(cells: Array, weights: Array | None) -> Array:
+def _quantiles(column: Array, weights: Array | None) -> Array:
     """Values that occur in the data, so that a weight and a repeated row give the same ones."""
     if weights is None:
-        ordered = np.sort(cells, axis=1)
-        ranks = np.ceil((~np.isnan(ordered)).sum(axis=1)[:, None] * _LEVELS).astype(int) - 1
-        return np.take_along_axis(ordered, np.maximum(ranks, 0), axis=1)
-    found = np.full((len(cells), len(_LEVELS)), np.nan)
-    for quantiles, column in zip(found, cells, strict=True):
-        if (seen := ~np.isnan(column) & (weights > 0)).any():
-            own = weights[seen]
-            quantiles[:] = np.quantile(column[seen], _LEVELS, weights=own, method="inverted_cdf")
-    return found
+        ordered = np.array(column, dtype=float)
+        ordered.sort()
+        seen = np.searchsorted(ordered, np.inf, side="right")
+        return ordered[np.maximum(np.ceil(seen * _LEVELS).astype(int) - 1, 0)]
+    order = np.argsort(column)[: len(column) - np.count_nonzero(np.isnan(column))]
+    totals = weights[order]
+    np.cumsum(totals, out=totals)
+    return (
+        column[order[np.searchsorted(totals, totals[-1] * _LEVELS)]]
+        if len(order)
+        else np.nan * _LEVELS
+    )
 
 
 def _nearest_to_mean(cells: Array) -> Array:

@@ -193,6 +193,10 @@ class Family(Part):
         sd = np.sqrt(self.profile.variance)
         return np.nan_to_num(centred / np.where(sd > 0, sd, 1)[:, None])
 
+    def redraw(self, values: Parameters, labels: Array, rows: Array, rng: Rng) -> Array:
+        """Like `sample`, but keeping what the family conditions on in `rows` (rows, columns)."""
+        return self.sample(values, labels, rng)
+
     def sample(self, values: Parameters, labels: Array, rng: Rng) -> Array:
         """(rows, columns) a row from each label's component; `values` have no batch axis."""
         raise NotImplementedError

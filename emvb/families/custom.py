@@ -40,6 +40,7 @@ class Custom(Tabulated):
         start: `start(mean, sd)` gives starting values by name, where the kinds' own will not do.
         quantile: `quantile(p, **parameters)`. It enables sampling, orders components by their
             medians, and lets a collapse be seen whichever parameter causes it.
+        discrete: Whether `log_density` is a log-probability, so that nothing can collapse.
 
     Each parameter's free coordinate (itself, its log or its logit) has a Gaussian prior with the
     keys `<name>_centre` and `<name>_sd`, by default wide and centred on the starting value.
@@ -49,6 +50,7 @@ class Custom(Tabulated):
     parameters: Mapping[str, str]
     start: Callable[[Array, Array], Mapping[str, Any]] | None = field(default=None, kw_only=True)
     quantile: Callable[..., Array] | None = field(default=None, kw_only=True)
+    discrete: bool = field(default=False, kw_only=True)
 
     name: ClassVar[str] = "custom"
 
@@ -163,13 +165,18 @@ class Custom(Tabulated):
 
     def spreads(self, beliefs: Beliefs) -> list[tuple[Array, Array]]:
         values = {name: beliefs[name].mean for name in self.parameters}
-        width = self._first("scale", values)
-        # Without a scale the family is taken to be discrete, and its likelihood bounded.
-        if width is None or any(block.role.uses_prior for block in self.blocks.values()):
+        if self.discrete or any(block.role.uses_prior for block in self.blocks.values()):
             return []
+        sd, width = np.sqrt(self.profile.variance), self._first("scale", values)
         if self.quantile:
             width = self.quantile(0.75, **values) - self.quantile(0.25, **values)
-        return [(self.expected_values(values), width[..., None, None] ** 2)]
+        elif width is None:
+            # Then a collapse shows only as a positive parameter that runs off to 0 or infinity.
+            own = [n for n, kind in self.parameters.items() if kind == "positive"]
+            drifts = [np.abs(np.log(values[name] / self.blocks[name].guess)) for name in own]
+            width = sd * np.exp(-np.max([0 * values[next(iter(values))], *drifts], axis=0) / 2)
+        # Numerical derivatives cannot resolve a width below 10⁻⁵ of the column's sd.
+        return [(np.broadcast_to(1e9 * sd, width.shape), width[..., None, None] ** 2)]
 
     def sample(self, values: Parameters, labels: Array, rng: Rng) -> Array:
         if not self.quantile:
@@ -242,6 +249,7 @@ def from_scipy(distribution: Any, **constants: float) -> Custom:
         partial(found.logpmf if discrete else found.logpdf, **held),
         {name: kind(name) for name in known if name not in held},
         quantile=partial(found.ppf, **held),
+        discrete=discrete,
         distribution=found.name,
         constants=FrozenMap(constants),
     )

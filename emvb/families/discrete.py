@@ -259,3 +259,7 @@ class Multinomial(ExponentialFamily):
         if np.isnan(trials):
             raise InputError("to simulate without data, give the multinomial family `trials`")
         return rng.multinomial(int(trials), values["probabilities"][labels])
+
+    def redraw(self, values: Parameters, labels: Array, rows: Array, rng: Rng) -> Array:
+        totals = np.nansum(rows, axis=1).astype(np.int64)
+        return rng.multinomial(totals, values["probabilities"][labels])

@@ -43,11 +43,12 @@ class Gamma(ExponentialFamily):
         spread = np.maximum(setting.profile.variance, 1 / MOST_SHAPE)
         shape = (1 + np.sqrt(1 + 4 * spread)) / (2 * spread)
         # Components are tighter than the whole, which raises both parameters.
-        headroom = 25.0 * setting.k**2
+        headroom = 25.0 * setting.k**2 / setting.profile.tightness(setting.k)
+        smallness = np.fmax(np.exp(setting.profile.mean - setting.profile.low(0.5 / setting.k)), 1)
         prior = 1.0, 1 / (headroom * shape)
         return declare_shape(
             setting, "shapes", PER_COLUMN, prior=prior, guess=shape, ceiling=MOST_SHAPE
-        ) | declare_rates(setting, shape / np.exp(setting.profile.mean), headroom)
+        ) | declare_rates(setting, shape / np.exp(setting.profile.mean), headroom * smallness)
 
     def check_estimable(self, data: Data) -> None:
         if self.blocks["shapes"].role is not Role.FIXED:

@@ -6,7 +6,6 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.data.profile import Profile
 from emvb.errors import InputError
 from emvb.families.base import PER_COLUMN
 from emvb.kernels.linalg import invert, outer, whiten
@@ -20,11 +19,11 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
 
     By default a component is expected to span 1/k of each column's standard deviation, on the
     weakest evidence for which that expectation exists, and to lie within about ten of its own
-    standard deviations of the data's mean. Both expectations give way to `_tightness`.
+    standard deviations of the data's mean. Both give way to `Profile.tightness`.
     """
     profile, (k, d) = setting.profile, setting.per_column
     spread = _project(np.diag(profile.variance), layout)
-    sd, tightness = np.sqrt(np.diag(spread)), _tightness(profile, k)
+    sd, tightness = np.sqrt(np.diag(spread)), profile.tightness(k)
     expected = _project(np.diag(tightness * profile.variance / k**2), layout)
 
     centre = np.full((k, d), setting.hyperparameter("mean", profile.mean, above=-np.inf))
@@ -55,18 +54,6 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
         guess=_blocks(spread, layout),
         unit=_blocks(outer(sd, sd), layout),
     )
-
-
-def _tightness(profile: Profile, k: int) -> Array:
-    """For each column, the share of (sd / k)² that its densest part suggests for a component.
-
-    Distant clusters or an outlier inflate a column's variance, and a prior of that scale would
-    swamp the rows. Half of a Gaussian with 1/k of the rows spans 1.35 of its sds; twice the sd that
-    this implies is allowed for. A span of 0 comes from ties, and says nothing.
-    """
-    span = profile.shortest_span(1 / (2 * k))
-    shares = (2 * span / 1.35 * k) ** 2 / profile.variance
-    return np.where(span > 0, np.clip(shares, 1e-24, 1), 1.0)
 
 
 def _blocks(matrix: Array, layout: Covariances) -> Array:

@@ -235,6 +235,12 @@ class Product(Family):
     def embed(self, cells: Array) -> Array:
         return np.concatenate([member.family.embed(own) for member, own in self._split(cells)])
 
+    def redraw(self, values: Parameters, labels: Array, rows: Array, rng: Rng) -> Array:
+        pieces = [
+            m.family.redraw(m.own(values), labels, own.T, rng) for m, own in self._split(rows.T)
+        ]
+        return self._assemble(pieces, self.profile.columns, axis=1)
+
     def sample(self, values: Parameters, labels: Array, rng: Rng) -> Array:
         pieces = [m.family.sample(m.own(values), labels, rng) for m in self.members]
         return self._assemble(pieces, self.profile.columns, axis=1)

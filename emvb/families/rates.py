@@ -16,7 +16,7 @@ from emvb.priors.part import Setting
 from emvb.priors.supports import Positive
 
 
-def declare_rates(setting: Setting, typical: Array, headroom: float) -> dict[str, Block]:
+def declare_rates(setting: Setting, typical: Array, headroom: Array | float) -> dict[str, Block]:
     """Rates near `typical`, by default under an exponential prior with mean headroom × typical."""
     size = setting.per_column
     shape = setting.hyperparameter("shape", np.ones(size[1]))
@@ -41,8 +41,9 @@ class Poisson(ExponentialFamily):
         return COUNTS
 
     def declare(self, setting: Setting) -> dict[str, Block]:
-        mean = setting.profile.mean
-        return declare_rates(setting, np.where(mean == 0, 1.0, mean), headroom=2)
+        mean = np.where(setting.profile.mean == 0, 1.0, setting.profile.mean)
+        # The mean count of the row that an event falls in, which a rare high rate dominates.
+        return declare_rates(setting, mean, 2 * (1 + setting.profile.variance / mean**2))
 
     def features(self, cells: Array) -> Sequence[Array | float]:
         return cells, 1.0
@@ -80,7 +81,9 @@ class Exponential(ExponentialFamily):
         for column, mean in zip(setting.profile.columns, setting.profile.mean, strict=True):
             if mean == 0:
                 raise InputError(f"column {column!r} is constant at 0, so its rate is infinite")
-        return declare_rates(setting, 1 / setting.profile.mean, headroom=10)
+        # Short waits would vanish from a mean that long ones dominate.
+        mean, low = setting.profile.mean, setting.profile.low(1 / (2 * setting.k))
+        return declare_rates(setting, 1 / mean, np.where(low > 0, np.maximum(mean / low, 10), 10))
 
     def features(self, cells: Array) -> Sequence[Array | float]:
         return 1.0, cells

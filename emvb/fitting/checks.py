@@ -11,6 +11,7 @@ from emvb.inference.sweep import Sweep
 from emvb.methods import Method
 from emvb.priors import Role
 from emvb.problem import Problem
+from emvb.protocols import UNUSED
 from emvb.results import Fit
 
 #: Two components are duplicates if, on their own rows, their log-densities differ by less.
@@ -90,7 +91,7 @@ def _likeness(problem: Problem, fit: Fit) -> list[tuple[float, tuple[int, int]]]
     )
     scores = np.concatenate(list(tables), axis=1)
     claims = np.exp(scores - scores.max(axis=0))
-    used = np.flatnonzero(fit.counts > 0.5)
+    used = np.flatnonzero(fit.counts >= UNUSED)
     if len(used) > 100:
         return []
     first, second = np.array(list(combinations(used, 2)), dtype=int).reshape(-1, 2).T

@@ -13,7 +13,7 @@ from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, estimate_elbo, laplace, optimise
 from emvb.inference.loop import CONVERGED, FAILED, MAX_ITER
-from emvb.inference.relabel import align_draws
+from emvb.inference.relabel import Matcher
 from emvb.methods import METHODS, Method, objection, target_of
 from emvb.priors import Beliefs, Point, Role
 from emvb.priors.block import batch_size, permuted, public_values, take
@@ -44,6 +44,8 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
         {name: Point(d.mean.mean(axis=0)[None]) for name, d in draws.items()}
     )
     draws = permuted(density.blocks, draws, order.repeat(batch_size(draws), axis=0))
+    if "q" in found and (order != np.arange(held.model.k)).any():
+        found["q"] = found["q"].relabelled(density, order[0])
     some = take(draws, slice(None, None, -(-batch_size(draws) // 20)))
     return Fit(
         **describe(problem, method, options),
@@ -57,7 +59,11 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
 def _starts(problem: Problem, options: Options) -> list[Beliefs]:
     """The user's `init`, or else the optima of VB and MAP, as far as those apply."""
     if options.init is not None:
-        return [initial_beliefs(Ascent(problem.sweep(Role.MODE)), options.init)]
+        joint, given = (
+            problem.joint(),
+            initial_beliefs(Ascent(problem.sweep(Role.MODE)), options.init),
+        )
+        return [permuted(joint.blocks, given, joint.order(given))]
     stopping = replace(options, max_iter=1000, tol=1e-4, stop="gain").stopping(problem.data.n)
     usable = [m for m in (METHODS["vb"], METHODS["map"]) if not objection(m, problem)]
     roles = [method.role or Role.MODE for method in usable] or [Role.MAXIMUM]
@@ -75,7 +81,6 @@ def _verify(problem: Problem, u: Array, options: Options) -> None:
 
 def _gaussians(density: Density, centres: list[Array]) -> list[GaussianQ]:
     """Laplace approximations at the centres, less any that lies within an earlier one."""
-
     kept: list[GaussianQ] = []
     for centre in centres:
         near = (
@@ -90,7 +95,6 @@ def _gaussians(density: Density, centres: list[Array]) -> list[GaussianQ]:
 def _advi(
     problem: Problem, centres: list[Array], method: Method, options: Options, rng: Rng
 ) -> dict[str, Any]:
-
     density, full_rank = problem.density(), method.name == "fullrank-advi"
     max_iter = None if options.max_iter is None else max(options.max_iter, 1)
     climbs = [optimise(density, q, full_rank, max_iter, rng) for q in _gaussians(density, centres)]
@@ -159,7 +163,7 @@ def _nuts(
         density, q, options.draws // options.chains, options.tune, options.chains, rng
     )
     draws, pivot = density.points(u), density.points(q.mean[None])
-    orders = align_draws(density.sweep, draws, pivot, problem.joint().classes)
+    orders = Matcher(density.sweep, pivot).align(draws)
     draws = permuted(density.blocks, draws, orders)
     diagnostics = diagnose([draws[name].mean for name in density.slots], stats)
     mixed = diagnostics["r_hat"] < 1.05 and diagnostics["ess_bulk"] >= 100

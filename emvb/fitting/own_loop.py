@@ -9,6 +9,7 @@ from emvb.errors import InputError
 from emvb.fitting.options import Options
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, RUNNING, Runs, Stopping
+from emvb.inference.race import AGREEMENT
 from emvb.inference.search import Optimum, climb, search
 from emvb.inference.states import States
 from emvb.methods import Method, target_of
@@ -27,19 +28,14 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
         raise InputError("grow needs vb, since the likelihood never falls as components are added")
     stepwise = EM(problem, method=method.name) if options.trace else None
     ascent = Ascent(problem.sweep(method.role), method.hard)
-    stopping = options.stopping(problem.data.n)
-    # With closed-form M-steps, hard EM ends in a few of them, and stays exactly Lloyd's algorithm.
-    joint = problem.joint(method.role)
-    if method.hard and set(joint.free) <= joint.conjugate(problem.data):
-        stopping = replace(stopping, accelerate=False)
+    stopping, joint = stopping_for(problem, method, options), problem.joint(method.role)
     best = find_optimum(ascent, stopping, options)
 
     figures: dict[str, Any] = {"elbo": best.value, "elbo_se": 0.0}
     if not method.is_bayesian:
         figures = {"log_likelihood": best.value}
         if method.hard or method.role is Role.MODE:
-            infer = joint.local_step(best.beliefs)
-            figures["log_likelihood"] = float(ascent.sweep.total(lambda s: infer(s).bound)[0])
+            figures["log_likelihood"] = float(ascent.sweep.log_likelihood(best.beliefs)[0])
     if isinstance(problem.model, KMeans):
         figures["inertia"] = _inertia(ascent, best.beliefs)
     return Fit(
@@ -55,6 +51,13 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
         trace=None if stepwise is None else _trace(stepwise, ascent, best, stopping),
         notes=_status_notes(best),
     )
+
+
+def stopping_for(problem: Problem, method: Method, options: Options) -> Stopping:
+    """With closed-form M-steps, hard EM ends in a few of them, so it stays exactly Lloyd's."""
+    stopping, joint = options.stopping(problem.data.n), problem.joint()
+    is_lloyds = method.hard and set(joint.free) <= joint.conjugate(problem.data)
+    return replace(stopping, accelerate=False) if is_lloyds else stopping
 
 
 def describe(problem: Problem, method: Method, options: Options) -> dict[str, Any]:
@@ -83,6 +86,11 @@ def find_optimum(ascent: Ascent, stopping: Stopping, options: Options) -> Optimu
     if restarts != 0:
         found.append(search(ascent, stopping, restarts, options.rng(), grow=options.grow))
     best = max(found, key=lambda optimum: (optimum.status in (CONVERGED, MAX_ITER), optimum.value))
+    if len(found) > 1:
+        tallies = [optimum.tally for optimum in found]
+        agreed = sum(o.tally.agreed for o in found if abs(o.value - best.value) < AGREEMENT)
+        tried, lost = sum(t.tried for t in tallies), sum(t.degenerate for t in tallies)
+        best = replace(best, tally=replace(best.tally, tried=tried, agreed=agreed, degenerate=lost))
     held = any(block.role is Role.FIXED for block in ascent.sweep.joint.blocks.values())
     if (held or options.init is not None) and reveal(np.array(best.value)) < best.value:
         raise InputError(

@@ -12,10 +12,12 @@ from emvb.arrays import Array
 from emvb.inference.em import Ascent
 from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs, Point, Role
-from emvb.priors.block import batch_size, guesses, parents_first, total_penalty
+from emvb.priors.block import batch_size, guesses, parents_first, permuted, total_penalty
 from emvb.priors.supports import flatten
 
 _NUDGE = 1e-4
+#: The logit of the largest double below 1.
+_LAST_LOGIT = 36.0
 
 
 class Density:
@@ -46,6 +48,22 @@ class Density:
             u[:, slot] = block.support.unconstrain(inside)
         return u
 
+    def locate(self, points: Beliefs) -> Array:
+        """The coordinates of draws. Unlike `coordinates`, it moves none off an edge."""
+        u = np.empty((batch_size(points), self.size))
+        for name, slot in self.slots.items():
+            u[:, slot] = self.blocks[name].support.unconstrain(points[name].mean)
+        return np.where(np.isinf(u), np.sign(u) * _LAST_LOGIT, u)
+
+    def relabel(self, u: Array, orders: Array) -> Array:
+        """Each point with the components of its free blocks in a new order (points, k)."""
+        return self.locate(permuted(self.blocks, self.points(u), orders))
+
+    @property
+    def work(self) -> float:
+        """Roughly the nanoseconds for the value at each point. A gradient takes three times."""
+        return 2.0 * self.sweep.work + 150 * self.size
+
     def log_jacobian(self, points: Beliefs) -> tuple[Array, Array]:
         """ln |dθ/du| and its gradient."""
         value, gradient = np.zeros(size := batch_size(points)), np.empty((size, self.size))
@@ -58,8 +76,7 @@ class Density:
         """ln p(x | θ), and the prior's log-density in u. Overflow gives −∞."""
 
         def one(piece: Array) -> tuple[Array, Array]:
-            infer = self.joint.local_step(points := self.points(piece))
-            likelihood = self.sweep.total(lambda shard: infer(shard).bound)
+            likelihood = self.sweep.log_likelihood(points := self.points(piece))
             prior = self.log_jacobian(points)[0] - total_penalty(self.blocks, points)
             return _or_impossible(likelihood), _or_impossible(prior)
 

@@ -39,6 +39,19 @@ class GaussianQ:
         noise = solve_triangular(self.root, (u - self.mean).T, lower=True, check_finite=False)
         return (len(self.mean) - (noise**2).sum(axis=0)) / 2 - self.entropy
 
+    def relabelled(self, density: Density, order: Array) -> "GaussianQ":
+        """With the components in a new order, which is a linear map of u."""
+        points = np.vstack([self.mean, self.mean + self.root.T])
+        mean, *ends = density.relabel(points, np.tile(order, (len(points), 1)))
+        root = np.linalg.qr(ends - mean, mode="r").T
+        return GaussianQ(mean, root * np.sign(root.diagonal()))
+
+    @property
+    def is_mean_field(self) -> bool:
+        return bool(
+            (np.abs(np.tril(self.root, -1)).max(axis=1) <= 1e-5 * self.root.diagonal()).all()
+        )
+
     @property
     def entropy(self) -> float:
         return float(np.log(self.root.diagonal()).sum() + len(self.mean) * (1 + LOG_TWO_PI) / 2)

@@ -7,17 +7,19 @@ of exact gradients. Parameters on the edge of their range are held there.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from emvb.arrays import Array, Parameters
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
-from emvb.priors import Beliefs
+from emvb.priors import Beliefs, Point
 from emvb.priors.supports import Support
 
 #: An entry is on the edge when fewer rows than this would notice it being moved there.
 _EDGE_ROWS = 1e-3
+_EDGE_EVENTS = 0.1
 #: A direction with a smaller share of its complete information is not identified.
 _FLAT = 1e-6
 
@@ -47,16 +49,12 @@ class Information:
 def information(density: Density, beliefs: Beliefs) -> Information:
     """The information at a maximum, which is a batch of one point."""
     blocks, centre = density.blocks, density.coordinates(beliefs)[0]
-    margins = {
-        name: block.support.margin(beliefs[name].mean, block.unit) for name, block in blocks.items()
-    }
-    edge = {
-        name: (margin * density.sweep.data.n < _EDGE_ROWS) & (name in density.slots)
-        for name, margin in margins.items()
-    }
+    points = density.points(centre[None])
+    statistics = Ascent(density.sweep).e_step(points).statistics
+    edge = {name: _on_edge(density, name, statistics, points) for name in blocks}
     basis = _interior_basis(density, centre, edge)
     observed = basis.T @ density.curvature(centre, jacobian=False) @ basis
-    complete = basis.T @ _complete_information(density, centre) @ basis
+    complete = basis.T @ _complete_information(density, statistics, centre) @ basis
 
     # Axes in which the complete information is the identity and the observed is diagonal.
     sizes, axes = np.linalg.eigh(np.nan_to_num(complete))
@@ -85,6 +83,23 @@ def information(density: Density, beliefs: Beliefs) -> Information:
     return Information(errors, boundary, np.clip(1 - shares, 0, 1), fractions, unidentified)
 
 
+def _on_edge(density: Density, name: str, statistics: Any, points: Beliefs) -> Array:
+    """Entries at a ceiling, or so near a limit that next to no event rests on them."""
+    block, value = density.blocks[name], points[name].mean
+    near = block.support.margin(value, block.unit) * density.sweep.data.n < _EDGE_ROWS
+    if name not in density.slots or not near.any():
+        return np.zeros_like(near)
+    low, high = block.support.limits
+    gap = np.where(value - low < high - value, value - low, value - high) * near
+    # With c events, the slope of Q is c / gap and a constant, so doubling the gap reveals c.
+    slopes = [
+        density.joint.gradient(name, statistics, points | {name: Point(v)})
+        for v in (value, value + gap)
+    ]
+    events = np.abs(2 * gap * (slopes[0] - slopes[1]))
+    return near & ~((events > _EDGE_EVENTS) & (np.abs(gap) < 0.5 * block.unit))
+
+
 def _public(support: Support, entries: Array) -> Array:
     return support.publish(entries.reshape(1, *support.shape))[0]
 
@@ -108,8 +123,7 @@ def _interior_basis(density: Density, centre: Array, edge: Parameters) -> Array:
     return steps[:, None] * axes[:, int((sizes > 1e-3).sum()) :]
 
 
-def _complete_information(density: Density, centre: Array) -> Array:
+def _complete_information(density: Density, statistics: Any, centre: Array) -> Array:
     """The curvature of Q(θ, θ̂): θ moves, and the statistics of the E-step at θ̂ stay."""
-    statistics = Ascent(density.sweep).e_step(density.points(centre[None])).statistics
     hessian = density.differentiate(lambda u: density.slope(statistics, density.points(u)), centre)
     return -(hessian + hessian.T) / 2

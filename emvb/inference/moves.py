@@ -5,14 +5,13 @@ A poor optimum usually spends two components where one would do and one where tw
 """
 
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
 from emvb.arrays import Array
 from emvb.inference.starts import Guess, Starts
-
-#: A component with fewer effective rows than this is unused.
-UNUSED = 0.5
+from emvb.protocols import UNUSED
 
 
 def propose(starts: Starts, q: Array, count: int, may_empty: bool) -> list[Guess]:
@@ -29,6 +28,11 @@ def propose(starts: Starts, q: Array, count: int, may_empty: bool) -> list[Guess
     crowded = used[np.argsort([-_misfit(starts, weighted[j]) for j in used], kind="stable")]
 
     moves: list[Guess] = [lambda: q]
+    # A fixed block can tell components apart, and then it matters which has which rows.
+    swaps = [(i, j) for a, b in combinations(starts.states.joint.classes, 2) for i in a for j in b]
+    moves += [
+        partial(_swap, q, *swaps[index]) for index in rng.permutation(len(swaps))[: 4 * count]
+    ]
     if may_empty and len(used) > 1:
         moves += [partial(_merge, starts, q, j) for j in spare[: count // 2]]
     if len(unused):
@@ -58,6 +62,12 @@ def _misfit(starts: Starts, weights: Array) -> float:
         moment @ weights / weights.sum() for moment in (squares, squares * along, squares**2)
     )
     return float(np.nan_to_num(weights.sum() * (m3**2 / m2**3 + (m4 / m2**2 - 3) ** 2 / 4)))
+
+
+def _swap(q: Array, i: int, j: int) -> Array:
+    swapped = q.copy()
+    swapped[[i, j]] = q[[j, i]]
+    return swapped
 
 
 def _merge(starts: Starts, q: Array, free: int) -> Array:

@@ -11,45 +11,39 @@ from emvb.priors.block import batch_size, take
 _ROWS = 500
 
 
-def witness(sweep: Sweep) -> Sweep:
-    """A sweep over enough of the rows to tell components apart."""
-    data = sweep.data
-    if len(data) > 2 * _ROWS:
-        data = sweep.joint.subsample(data, _ROWS, np.random.default_rng(0))
-    return Sweep(sweep.joint, data, sweep.threads)
+class Matcher:
+    """Orders components to agree with a reference point, on enough rows to tell them apart."""
 
+    def __init__(self, sweep: Sweep, reference: Beliefs) -> None:
+        data = sweep.data
+        if len(data) > 2 * _ROWS:
+            data = sweep.joint.subsample(data, _ROWS, np.random.default_rng(0))
+        self._rows = Sweep(sweep.joint, data, sweep.threads)
+        self._target = self._claims(reference)[0] / data.frequencies()
 
-def best_orders(claims: Array, reference: Array, classes: list[Array]) -> Array:
-    """(batch, k) the order of each member's components that overlaps most with the reference's.
+    def _claims(self, points: Beliefs) -> Array:
+        return np.nan_to_num(self._rows.marginals(points))
 
-    `claims` is (batch, k, rows) and `reference` (k, rows); labels move only within `classes`.
-    """
-    overlaps = reference @ claims.mT
-    orders = np.empty(claims.shape[:2], dtype=np.intp)
-    for members in classes:
-        for order, overlap in zip(orders, overlaps[:, members[:, None], members], strict=True):
-            order[members] = members[linear_sum_assignment(overlap, maximize=True)[1]]
-    return orders
+    def _best(self, claims: Array) -> Array:
+        overlaps, orders = self._target @ claims.mT, np.empty(claims.shape[:2], dtype=np.intp)
+        for members in self._rows.joint.classes:
+            for order, overlap in zip(orders, overlaps[:, members[:, None], members], strict=True):
+                order[members] = members[linear_sum_assignment(overlap, maximize=True)[1]]
+        return orders
 
+    def orders(self, points: Beliefs) -> Array:
+        """(batch, k) the order of each point's components that overlaps most with the reference."""
+        return self._best(self._claims(points))
 
-def align_draws(sweep: Sweep, draws: Beliefs, pivot: Beliefs, classes: list[Array]) -> Array:
-    """(draws, k) orders that undo label switching, after Stephens (2000)."""
-    small = witness(sweep)
-    reference, members = small.marginals(pivot)[0], np.arange(batch_size(draws))
+    def align(self, draws: Beliefs) -> Array:
+        """Orders that undo label switching, with the draws' own average as the next reference."""
+        members = np.arange(batch_size(draws))
 
-    def match(piece: Array) -> tuple[Array, Array]:
-        claims = np.nan_to_num(small.marginals(take(draws, piece)))
-        orders = best_orders(claims, reference, classes)
-        return orders, np.take_along_axis(claims, orders[..., None], 1).sum(axis=0, keepdims=True)
+        def match(piece: Array) -> tuple[Array, Array]:
+            orders = self._best(claims := self._claims(take(draws, piece)))
+            return orders, np.take_along_axis(claims, orders[..., None], 1).sum(axis=0)[None]
 
-    for _ in range(3):
-        orders, sums = small.in_pieces(match, members)
-        reference = sums.sum(axis=0) / len(members)
-    return orders
-
-
-def matching_order(sweep: Sweep, point: Beliefs, reference: Beliefs, classes: list[Array]) -> Array:
-    """(1, k) the order of a point's components that matches another point's."""
-    rows = witness(sweep)
-    own, target = (np.nan_to_num(rows.marginals(beliefs)) for beliefs in (point, reference))
-    return best_orders(own, target[0] / rows.data.frequencies(), classes)
+        for _ in range(3):
+            orders, sums = self._rows.in_pieces(match, members)
+            self._target = sums.sum(axis=0) / len(members) / self._rows.data.frequencies()
+        return orders

@@ -14,7 +14,7 @@ from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs
 from emvb.priors.block import off_the_edge, permuted
-from emvb.protocols import Shard
+from emvb.protocols import UNUSED, Shard
 
 DEFAULT_RESTARTS = 30
 #: Starts are searched on a subsample of at least this many rows when the data have many more.
@@ -92,21 +92,31 @@ def search(
         return _optimum(runs, _tally(runs, runs, 0))
 
     opening, best, accepted = _explore(starts, stopping, restarts, grow)
-    tally = _tally(opening, best, accepted)
-    if starts.states is not whole:
-        finalists = _finalists(best, opening)
-        others = []
-        # A sample can miss a rare cluster, or be too small to justify a component under a prior.
-        if len(strangers := _strangers(whole, finalists[0])):
-            others.append(sampled(strangers))
-        if best.counts[winner(best)].min() < moves.UNUSED:
-            others.append(sampled(inflated=True))
-        for states in others:
-            _, second, _ = _explore(Starts(states, rng), stopping, restarts, grow)
-            finalists.append(second.state[winner(second)])
-        resumed = off_the_edge(joint.blocks, whole.unpack(np.array(finalists)))
-        best = race(whole, whole.pack(resumed), stopping)
-    return _optimum(best, tally)
+    if starts.states is not whole and standings(best).max() == -np.inf:
+        # What collapses on a sample need not do so on all the rows.
+        starts = Starts(whole, rng)
+        opening, best, accepted = _explore(starts, stopping, restarts, grow)
+    if starts.states is whole:
+        return _optimum(best, _tally(opening, best, accepted))
+
+    finalists = [
+        (runs.state[run], _tally(opening, runs, n, run))
+        for runs, run, n in _finalists(best, opening, accepted)
+    ]
+    others = []
+    # A sample can miss a rare cluster, or be too small to justify a component under a prior.
+    if len(strangers := _strangers(whole, finalists[0][0])):
+        others.append(sampled(strangers))
+    if best.counts[winner(best)].min() < UNUSED:
+        others.append(sampled(inflated=True))
+    for states in others:
+        opening, best, accepted = _explore(Starts(states, rng), stopping, restarts, grow)
+        finalists.append((best.state[winner(best)], _tally(opening, best, accepted)))
+    states_found, tallies = zip(*finalists, strict=True)
+    resumed = off_the_edge(joint.blocks, whole.unpack(np.array(states_found)))
+    final = race(whole, whole.pack(resumed), stopping)
+    level = np.abs(final.value - final.value[winner(final)]) < AGREEMENT
+    return _optimum(final, tallies[int(np.argmax(level))])
 
 
 def _effort(states: States) -> float:
@@ -170,22 +180,22 @@ def _is_settled(runs: Runs, best: int, q: Array) -> bool:
     return bool(len(q) == 2 and distinct and agreed.sum() > max(5, len(agreed) / 2))
 
 
-def _finalists(best: Runs, opening: Runs) -> list[Array]:
-    """The winner on the subsample, and distinct optima that more rows might prefer to it."""
-    first = winner(best)
-    chosen, values = [best.state[first]], [best.value[first]]
-    standing = standings(opening)
+def _finalists(best: Runs, opening: Runs, accepted: int) -> list[tuple[Runs, int, int]]:
+    """(race, run, moves) for the sample's winner, and for optima that more rows might prefer."""
+    chosen, standing = [(best, winner(best), accepted)], standings(opening)
     for run in np.argsort(-standing):
-        distinct = np.abs(np.array(values) - standing[run]).min() > 10 * AGREEMENT
+        values = np.array([runs.value[each] for runs, each, _ in chosen])
+        distinct = np.abs(values - standing[run]).min() > 10 * AGREEMENT
         close = standing[run] > values[0] - 10 and opening.status[run] != RUNNING
         if distinct and close and len(chosen) <= _FINALISTS:
-            chosen.append(opening.state[run])
-            values.append(standing[run])
+            chosen.append((opening, int(run), 0))
     return chosen
 
 
-def _tally(opening: Runs, best: Runs, accepted: int) -> Tally:
-    agreed = np.abs(standings(opening) - best.value[winner(best)]) < AGREEMENT
+def _tally(opening: Runs, best: Runs, accepted: int, run: int | None = None) -> Tally:
+    """How the `opening` starts fared against a run of `best`, by default its winner."""
+    value = best.value[winner(best) if run is None else run]
+    agreed = np.abs(standings(opening) - value) < AGREEMENT
     degenerate = int((opening.status == DEGENERATE).sum())
     return Tally(len(agreed), int(agreed.sum()), degenerate, accepted, len(best.states.sweep.data))
 

@@ -17,6 +17,7 @@ from emvb.arrays import Array
 from emvb.data import Data
 from emvb.kernels.simd import LANES
 from emvb.priors import Beliefs
+from emvb.priors.distribution import reveal
 from emvb.protocols import Joint, Shard
 
 #: Numbers in one shard's table or encoding; in the tables of one piece of a batch; and in all the
@@ -67,6 +68,11 @@ class Sweep:
         if len(self.spans) == 1:
             return function(self._shard(0))
         return reduce(add, self.map(function))
+
+    def log_likelihood(self, points: Beliefs, hard: bool = False) -> Array:
+        """(batch,) ln p(x; θ) or, if `hard`, ln p(x, z; θ) at the likeliest z."""
+        infer = self.joint.local_step(points, hard)
+        return reveal(self.total(lambda shard: infer(shard).bound))
 
     def marginals(self, beliefs: Beliefs, hard: bool = False) -> Array:
         """(batch, k, rows) frequency × q(z), for all the rows at once."""

@@ -5,7 +5,8 @@ A component with a covariance block of b columns is degenerate if it is
 - empty: it explains almost no rows;
 - collapsed: in some direction its spread is zero to working precision; or
 - spurious: it has fewer than b + `FEW_ROWS` effective rows, and in some direction less than
-  `THIN` of the other components' pooled variance.
+  `THIN` of the other components' pooled variance. Rows are discounted by the share of the emptiest
+  column that is missing.
 
 So a tight cluster with many rows stands, and so does a small one of ordinary spread. Priors bound
 the likelihood, so the rules apply only to blocks that are estimated without theirs.
@@ -31,7 +32,7 @@ def diagnose(family: Family, beliefs: Beliefs, counts: Array, orders: Array) -> 
     collapsed, spurious = np.zeros((2, *counts.shape), dtype=bool)
     for centres, blocks in family.spreads(beliefs):
         collapsed |= _is_singular(centres, blocks)
-        few = counts < blocks.shape[-1] + FEW_ROWS
+        few = counts * family.profile.seen.min() < blocks.shape[-1] + FEW_ROWS
         if blocks.shape[1] > 1 and few.any():
             spurious |= few & (_relative_spread(blocks, counts) < THIN)
     findings = {
@@ -52,7 +53,7 @@ def diagnose(family: Family, beliefs: Beliefs, counts: Array, orders: Array) -> 
 def _is_singular(centres: Array, blocks: Array) -> Array:
     """Whether a column's variance given the earlier ones is lost in rounding, (batch, k)."""
     conditional = diagonal(whiten(blocks)[0]) ** -2.0
-    resolution = (1e-14 * grouped(centres, blocks.shape[-1])) ** 2 + 1e-14 * diagonal(blocks)
+    resolution = (1e-14 * grouped(centres, blocks.shape[-1])) ** 2 + 1e-12 * diagonal(blocks)
     return ~(conditional > resolution).all(axis=(2, 3))
 
 

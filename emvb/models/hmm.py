@@ -1,6 +1,6 @@
 """Hidden Markov models: each row's label depends on the one before it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from emvb.data import Data
 from emvb.errors import InputError
 from emvb.kernels import chain
 from emvb.models.base import Model
-from emvb.models.structure import NO_ROWS, Inferred, Structure
+from emvb.models.structure import NO_ROWS, Inferred, Structure, priority_sample, with_favoured
 from emvb.priors import Block
 from emvb.priors.part import Setting
 from emvb.protocols import Fold, Shard, Span
@@ -46,6 +46,9 @@ class Markov(Structure):
     @property
     def lags(self) -> dict[str, tuple[int, ...]]:
         return {"initial": (), "transitions": (0, 1)}
+
+    def edges(self, data: Data) -> Array:
+        return edges_of(data)
 
     def prepare(self, data: Data) -> Data:
         if data.weights is None:
@@ -87,11 +90,14 @@ class Markov(Structure):
 
     def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array = NO_ROWS) -> Data:
         cuts = np.union1d(edges_of(data), np.arange(0, len(data), _STRETCH))
-        order, lengths = rng.permutation(len(cuts) - 1), np.diff(cuts)
-        chosen = order[: np.searchsorted(np.cumsum(lengths[order]), rows) + 1]
-        holding = np.unique(np.searchsorted(cuts, favoured, side="right") - 1)
-        chosen = np.union1d(chosen, holding[: len(chosen)])
-        return _cut(data, cuts[chosen], lengths[chosen])
+        lengths, count = np.diff(cuts), -(-rows * (len(cuts) - 1) // len(data))
+        holding = np.unique(np.searchsorted(cuts, favoured, side="right") - 1)[:count]
+        sample = priority_sample(data.frequencies(cuts[:-1]), count, rng)
+        chosen, weights = with_favoured(*sample, holding)
+        part = _cut(data, cuts[chosen], lengths[chosen])
+        return (
+            part if data.weights is None else replace(part, weights=weights.repeat(lengths[chosen]))
+        )
 
     def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:
         """Later blocks of each sequence, each forecast one step ahead from all that precedes it."""

@@ -153,8 +153,12 @@ class Joint:
             extra += [np.flatnonzero(data.labels == j)[:20] for j in self.labelled]
         return self.structure.subsample(data, rows, rng, np.concatenate(extra))
 
-    def sample(self, points: Beliefs, lengths: Array, rng: Rng) -> tuple[Array, Array]:
-        """Labels and rows from the first member of a batch of points."""
+    def sample(
+        self, points: Beliefs, lengths: Array, rng: Rng, like: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Labels and rows from the first of a batch of points; in place of `like`, if given."""
         values = {name: point.mean[0] for name, point in points.items()}
         labels = self.structure.sample(values, lengths, rng)
+        if like is not None:
+            return labels, self.family.redraw(values, labels, like, rng)
         return labels, self.family.sample(values, labels, rng)

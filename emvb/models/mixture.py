@@ -13,7 +13,7 @@ from emvb.errors import InputError
 from emvb.families import Family, Gaussian
 from emvb.kernels import categorical
 from emvb.models.base import Model
-from emvb.models.structure import NO_ROWS, Inferred, Structure
+from emvb.models.structure import NO_ROWS, Inferred, Structure, priority_sample, with_favoured
 from emvb.priors import Block
 from emvb.priors.part import Setting
 from emvb.protocols import Fold, Shard, Span
@@ -32,6 +32,9 @@ class Independent(Structure):
     @property
     def lags(self) -> dict[str, tuple[int, ...]]:
         return {"weights": (0,)}
+
+    def edges(self, data: Data) -> Array:
+        return np.arange(len(data) + 1)
 
     def prepare(self, data: Data) -> Data:
         if data.lengths is not None:
@@ -77,8 +80,11 @@ class Independent(Structure):
         return {"weights": marginals @ shard.frequencies}
 
     def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array = NO_ROWS) -> Data:
-        chosen = rng.choice(len(data), rows, replace=False, shuffle=False)
-        return data.take(np.union1d(chosen, favoured))
+        if data.weights is None:
+            chosen = rng.choice(len(data), rows, replace=False, shuffle=False)
+            return data.take(np.union1d(chosen, favoured))
+        chosen, weights = with_favoured(*priority_sample(data.weights, rows, rng), favoured)
+        return replace(data.take(chosen), weights=weights)
 
     def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:
         """Each observation is held out once. A row that stands for several is shared out."""

@@ -15,6 +15,27 @@ from emvb.protocols import Fold, Shard, Span
 NO_ROWS = np.empty(0, dtype=np.intp)
 
 
+def priority_sample(weights: Array, count: int, rng: Rng) -> tuple[Array, Array]:
+    """`count` units, a heavy one surely and light ones by chance, and the weight of each.
+
+    Priority sampling (Duffield, Lund and Thorup, 2007), scaled so that a light unit counts as at
+    most one observation. The units come in order.
+    """
+    if count >= len(weights):
+        return np.arange(len(weights)), weights
+    priorities = weights / (1 - rng.random(len(weights)))
+    order = np.argpartition(priorities, -count - 1)
+    chosen, bar = np.sort(order[-count:]), priorities[order[-count - 1]]
+    return chosen, np.maximum(weights[chosen], bar) / max(bar, 1)
+
+
+def with_favoured(units: Array, weights: Array, favoured: Array) -> tuple[Array, Array]:
+    """A sample's units and weights, with more units that count once each."""
+    extra = np.setdiff1d(favoured, units)
+    order = np.argsort(joined := np.append(units, extra))
+    return joined[order], np.append(weights, np.ones(len(extra)))[order]
+
+
 class Inferred(NamedTuple):
     """The results of a local step, as in `protocols.Local`, with each block's expected counts."""
 
@@ -42,6 +63,10 @@ class Structure(Part):
     @property
     def lags(self) -> dict[str, tuple[int, ...]]:
         """For each block, the rows whose labels share a factor with it: 0 is this, 1 the last."""
+        raise NotImplementedError
+
+    def edges(self, data: Data) -> Array:
+        """Where each unit that is independent of the others starts, and where the last ends."""
         raise NotImplementedError
 
     def prepare(self, data: Data) -> Data:

@@ -75,7 +75,7 @@ def build(joint: Joint, data: Data) -> pm.Model:
     def random(flat: Array, _: Array, rng: Rng, size: Any) -> Array:
         theta = unpack(np.ravel(flat)[: cuts[-1]])
         points = {name: Point(value[None]) for name, value in theta.items()}
-        return joint.sample(points, np.diff(edges_of(data)), rng)[1].astype(float)
+        return joint.sample(points, np.diff(edges_of(data)), rng, values)[1].astype(float)
 
     coords = joint.coords | {"row": np.arange(len(data)), "observed_column": data.columns}
     with pm.Model(coords=coords) as model:

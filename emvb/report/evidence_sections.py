@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from emvb.bounds.diagnosis import Diagnosis, Nats
+from emvb.bounds.diagnosis import Diagnosis
+from emvb.bounds.rungs import Nats
 from emvb.bounds.trust import Narrowest
 from emvb.report import plots
 from emvb.report.page import Block, Gallery, Plot

@@ -26,6 +26,7 @@ class Column:
         sd: A standard error, or a posterior standard deviation.
         low, high: The ends of a 95% interval.
         missing_information: The share of the variance that is due to the latent variables.
+        bootstrap: The standard error from refits to new versions of the data.
         notes: Why a parameter has no `sd`, such as "on the boundary".
     """
 
@@ -34,6 +35,7 @@ class Column:
     low: Array
     high: Array
     missing_information: Array
+    bootstrap: Array
     notes: Sequence[str]
 
 

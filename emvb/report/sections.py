@@ -32,7 +32,8 @@ def estimates(results: Results) -> Iterator[Block]:
         "Under each estimate is its 95% interval: posterior quantiles or, for a point estimate, a "
         "Wald interval on a scale that keeps it in range. Components are matched across methods by "
         "the rows that they claim. Missing information is the share of a point estimate's variance "
-        "that would vanish if the latent variables were seen."
+        "that would vanish if the latent variables were seen. A bootstrap of em is added where it "
+        "is quick and few of its replicates are degenerate."
     )
     yield tables.estimates(results)
     known = np.flatnonzero(np.isfinite(found.scale(methods))) if methods else np.empty(0, int)

@@ -67,16 +67,25 @@ def estimates(results: Results, most: int = MOST_PARAMETERS, intervals: bool = T
         [name, *(_estimate(column, index, intervals) for column in columns.values())]
         for index, name in enumerate(names[:most])
     ]
-    shares = (column.missing_information for column in columns.values())
-    if (
-        intervals
-        and (missing := next((s for s in shares if np.isfinite(s).any()), None)) is not None
-    ):
-        header.append("missing\ninformation")
-        for row, share in zip(rows, missing, strict=False):
-            row.append(f"{share:.0%}" if np.isfinite(share) else "–")
+    extras = [
+        ("bootstrap\nstandard error", (each.bootstrap for each in columns.values()), _rounded),
+        (
+            "missing\ninformation",
+            (each.missing_information for each in columns.values()),
+            "{:.0%}".format,
+        ),
+    ]
+    for heading, arrays, show in extras if intervals else ():
+        if (values := next((a for a in arrays if np.isfinite(a).any()), None)) is not None:
+            header.append(heading)
+            for row, value in zip(rows, values, strict=False):
+                row.append(show(value) if np.isfinite(value) else "–")
     more = [f"{len(names) - most:,} more parameters are in results.json."] * (len(names) > most)
     return Grid(header, rows, below=more)
+
+
+def _rounded(sd: float) -> str:
+    return f"{float(f'{sd:.2g}'):g}"
 
 
 def _heading(fit: Fit, explained: bool) -> str:
@@ -90,7 +99,7 @@ def _estimate(column: Column, index: int, interval: bool) -> str:
     value, low, high = (number(x[index], sd) for x in (column.value, column.low, column.high))
     if note := column.notes[index]:
         return f"{value}\n{note}" if interval else f"{value} ({note})"
-    spread = f" ± {float(f'{sd:.2g}'):g}" if sd > 0 else ""
+    spread = f" ± {_rounded(sd)}" if sd > 0 else ""
     ends = f"\n{low} to {high}" if interval and column.low[index] < column.high[index] else ""
     return value + spread + ends
 

@@ -195,7 +195,9 @@ class Fit(Record):
             raise InputError("only an ADVI fit that still has its training data has one of these")
         from emvb.ppl.advi import to_approximation
 
-        return to_approximation(self.conditional_problem, self.q, self.method == "fullrank-advi")
+        # Reordering three or more weights mixes their coordinates, and then q needs a full root.
+        full_rank = self.method == "fullrank-advi" or not self.q.is_mean_field
+        return to_approximation(self.conditional_problem, self.q, full_rank)
 
     def __repr__(self) -> str:
         return display.as_text(self)

@@ -24,16 +24,14 @@ from emvb.models.joint import Joint
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import batch_size, public_values
 from emvb.problem import Problem
+from emvb.protocols import UNUSED
 
 if TYPE_CHECKING:
-
     from emvb.inference.gaussian_q import GaussianQ
     from emvb.stepwise import HalfStep
 
 #: `to_dict` and `save` include standard errors if they take at most about this many nanoseconds.
 _QUICK = 5e9
-#: A component with at least this many effective rows is in use.
-ACTIVE_ROWS = 1.0
 
 
 @dataclass(frozen=True)
@@ -196,8 +194,8 @@ class Record:
 
     @property
     def active_components(self) -> int:
-        """How many components explain at least one row. VB can leave the others empty."""
-        return int((self.counts >= ACTIVE_ROWS - 1e-6).sum())
+        """How many components explain half a row or more. VB can leave the others empty."""
+        return int((self.counts >= UNUSED).sum())
 
     @cached_property
     def conditional_problem(self) -> Problem:

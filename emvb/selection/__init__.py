@@ -130,6 +130,5 @@ def _assess(
 @numerics()
 def _icl(em: Fit, problem: Problem) -> float:
     """BIC with the likeliest labels filled in, which penalises components that overlap."""
-    infer = em.joint.local_step(em.beliefs, hard=True)
-    completed = problem.sweep(Role.MAXIMUM).total(lambda shard: infer(shard).bound)[0]
+    completed = problem.sweep(Role.MAXIMUM).log_likelihood(em.beliefs, hard=True)[0]
     return float(em.n_parameters * math.log(em.n) - 2 * completed)

@@ -109,6 +109,8 @@ class Selection:
             if unknown
             else ""
         )
+        if bound.vb and bound.vb.objective.target != top.target:
+            caveat += f" The ELBO bounds {bound.vb.objective.target}, not {top.target}."
         if bound is truth:
             return f"The ELBO chooses as the evidence does.{caveat}"
         choice = f"The ELBO would choose differently from the evidence: {self.label(bound)}"

@@ -14,7 +14,7 @@ import emvb
 from emvb.bounds.marginal import choice, estimate
 from emvb.bounds.marginal.coordinates import prior_draws
 from emvb.bounds.marginal.replicates import Replicate, equally_weighted, pool
-from emvb.bounds.marginal.symmetry import Chamber, relabel
+from emvb.bounds.marginal.symmetry import Chamber
 from emvb.kernels.particles import prune
 from emvb.problem import Problem
 
@@ -140,7 +140,7 @@ def test_a_chamber_holds_exactly_one_copy_of_each_point():
     density = Problem.of(emvb.HMM(emvb.Gaussian(), 4), FAITHFUL).density()
     u = prior_draws(density, 50, np.random.default_rng(0))
     chamber = Chamber.around(density, equally_weighted(u))
-    copies = [relabel(density, u, np.tile(order, (50, 1))) for order in permutations(range(4))]
+    copies = [density.relabel(u, np.tile(order, (50, 1))) for order in permutations(range(4))]
     assert (sum(chamber.contains(copy) for copy in copies) == 1).all()
     assert chamber.log_copies == pytest.approx(math.log(24))
     np.testing.assert_allclose(chamber.fold(copies[9]), chamber.fold(u), atol=1e-6)

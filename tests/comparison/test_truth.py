@@ -62,3 +62,11 @@ def test_a_failing_evidence_does_not_lose_the_fits(monkeypatch):
     found = compare(methods="em,vb")
     assert (list(found.fits), found.evidence) == (["em", "vb"], None)
     assert any("ZeroDivisionError" in note for note in found.notes)
+
+
+def test_the_report_sets_a_bootstrap_beside_the_standard_errors():
+    faithful = emvb.datasets.load("faithful")
+    found = emvb.compare(emvb.Mixture(emvb.Gaussian(), 1), faithful, "em", folds=0, evidence=False)
+    expected = faithful.std().to_numpy() / np.sqrt(272)
+    assert found.estimates.methods["em"].bootstrap[:2] == pytest.approx(expected, rel=0.2)
+    assert "bootstrap" in found.to_html()

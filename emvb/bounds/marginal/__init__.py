@@ -85,7 +85,7 @@ def estimate(
     with numerics():
         effort = Effort.of(target_se, budget, problem.threads)
         held = _point_estimates(problem, effort.work / 10, rng)
-        problem = problem.holding(held)
+        subject, problem = problem.fingerprint, problem.holding(held)
         best, *rivals = choice.attempts(problem, method, effort.share(0.7), rng)
         opinion = None
         if best.method in choice.STOCHASTIC:
@@ -122,6 +122,7 @@ def estimate(
         sensitivity=variations,
         held=held,
         draws=draws,
+        subject=subject,
     )
 
 

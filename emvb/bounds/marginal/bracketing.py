@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.coordinates import locate, prior_draws
+from emvb.bounds.marginal.coordinates import prior_draws
 from emvb.bounds.marginal.replicates import Effort
 from emvb.bounds.marginal.tempering import Stage, log_likelihoods, plan, rises
 from emvb.errors import InputError
@@ -99,7 +99,7 @@ def bracket(
         chains = _GROUPS * _GROUP_SIZE
         affordable = (effort.work - spent) / (2 * sum(stage.work(chains) for stage in stages))
         stages = _refined(stages, int(np.clip(affordable, 1, _MOST_SUBSTEPS)))
-        truth = locate(density, read_points(density.blocks, simulation.parameters))
+        truth = density.locate(read_points(density.blocks, simulation.parameters))
         lower, lower_se = _bound(_forward(density, stages, prior_draws(density, chains, rng), rng))
         upper, upper_se = _bound(_backward(density, stages, truth.repeat(chains, axis=0), rng))
     return Bracket(lower, lower_se, -upper, upper_se, len(stages), simulation)

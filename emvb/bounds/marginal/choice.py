@@ -11,7 +11,6 @@ from emvb.bounds.marginal.replicates import Effort, Estimate
 from emvb.data.columns import suggestion
 from emvb.errors import InputError
 from emvb.priors.block import guesses
-from emvb.priors.distribution import reveal
 from emvb.problem import Problem
 from emvb.tractability import routes
 
@@ -107,5 +106,4 @@ def _stochastic_routes(problem: Problem) -> list[str]:
 def _log_likelihood(problem: Problem) -> float:
     """With every block fixed, there is nothing to integrate."""
     sweep = problem.density().sweep
-    infer = sweep.joint.local_step(guesses(sweep.joint.blocks))
-    return float(reveal(sweep.total(lambda shard: infer(shard).bound))[0])
+    return float(sweep.log_likelihood(guesses(sweep.joint.blocks))[0])

@@ -14,7 +14,6 @@ from emvb.arrays import Array, Rng
 from emvb.families.integrals import Collapse
 from emvb.kernels import particles
 from emvb.kernels.simd import padded
-from emvb.models.hmm import edges_of
 from emvb.priors import Beliefs, Dirichlet, Point, Role
 from emvb.priors.block import guesses
 from emvb.problem import Problem
@@ -70,9 +69,7 @@ class Collapsed:
 
     def __init__(self, problem: Problem) -> None:
         self.joint, self.data, self.k = problem.joint(), problem.data, problem.model.k
-        self.edges = (
-            edges_of(self.data) if problem.model.sequential else np.arange(len(self.data) + 1)
-        )
+        self.edges = self.joint.structure.edges(self.data)
         self.urn_blocks = self.joint.structure.blocks
         urns, learned = [], []
         for block in self.urn_blocks.values():

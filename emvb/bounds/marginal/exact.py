@@ -7,7 +7,6 @@ from scipy.special import logsumexp
 
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.collapsed import Collapsed, Population, Step
-from emvb.bounds.marginal.coordinates import locate
 from emvb.bounds.marginal.replicates import Estimate, Replicate, draws_kept, equally_weighted
 from emvb.problem import Problem
 
@@ -95,5 +94,5 @@ def _total(
             chances = np.exp(logs - logs.max())
             chosen = rng.choice(len(logs), len(replaced), p=chances / chances.sum())
             reservoir[..., replaced] = statistics[..., chosen]
-    draws = equally_weighted(locate(density, model.draw(reservoir, rng)))
+    draws = equally_weighted(density.locate(model.draw(reservoir, rng)))
     return Estimate(name, float(total), 0.0, replicates=[Replicate(0.0, 1, draws)])

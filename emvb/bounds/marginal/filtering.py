@@ -4,7 +4,6 @@ import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.collapsed import Collapsed, Population, Step
-from emvb.bounds.marginal.coordinates import locate
 from emvb.bounds.marginal.replicates import (
     ROUND,
     Effort,
@@ -42,7 +41,7 @@ def collapsed_smc(problem: Problem, effort: Effort, rng: Rng) -> Estimate | None
         order = steps.in_order(neighbours[_balanced_order(len(neighbours), own)])
         log_evidence, statistics, weights = _filter(model, root, order, count, own)
         chosen = resample(weights, draws_kept(density.size), own)
-        draws = locate(density, model.draw(statistics[..., chosen], own))
+        draws = density.locate(model.draw(statistics[..., chosen], own))
         return Replicate(log_evidence, count, equally_weighted(draws))
 
     def run(replicates: int, count: int, own: Rng) -> list[Replicate]:

@@ -9,8 +9,14 @@ from scipy.optimize import brentq
 from scipy.special import expit, logsumexp, softmax, stdtrit
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.coordinates import CALL_WORK, point_work, prior_draws, rounding_doubts
-from emvb.bounds.marginal.modes import find_modes, laplace_work, variational_optimum
+from emvb.bounds.marginal.coordinates import CALL_WORK, prior_draws, rounding_doubts
+from emvb.bounds.marginal.modes import (
+    find_modes,
+    laplace_work,
+    twin_orders,
+    twins,
+    variational_optimum,
+)
 from emvb.bounds.marginal.proposal import Proposal, Variational
 from emvb.bounds.marginal.replicates import (
     ROUND,
@@ -26,7 +32,7 @@ from emvb.bounds.marginal.replicates import (
     pooled_draws,
     replicate,
 )
-from emvb.bounds.marginal.symmetry import Chamber, relabel_gaussian
+from emvb.bounds.marginal.symmetry import Chamber
 from emvb.inference.density import Density
 from emvb.problem import Problem
 
@@ -61,7 +67,7 @@ class _Design(NamedTuple):
 
     @property
     def work(self) -> float:
-        return point_work(self.chamber.density) + self.proposal.work
+        return self.chamber.density.work + self.proposal.work
 
 
 def _efficiency(weights: Array) -> float:
@@ -74,7 +80,9 @@ def _from_vb(problem: Problem, work: float, rng: Rng) -> _Design | None:
     if (fitted := variational_optimum(problem, work / 2, rng)) is None:
         return None
     q = Variational(density := problem.density(), fitted.beliefs)
-    u = q.sample(int(np.clip(work / 2 / (point_work(density) + q.work), 32, 512)), rng)
+    u = q.sample(int(np.clip(work / 2 / (density.work + q.work), 32, 512)), rng)
+    if twin_orders(density, u.mean(axis=0)) != []:
+        return None
     design = _Design(Chamber.around(density, equally_weighted(u)), q)
     return design if _efficiency(softmax(design.log_ratios(u))) > _NEARLY_EXACT else None
 
@@ -85,15 +93,20 @@ def _from_modes(problem: Problem, work: float, rng: Rng) -> _Design | None:
     if laplace_work(density) > work / 2:
         return None
     modes = find_modes(problem, work / 2, rng)
+    if (copies := twins(density, modes[0], work / 4)) is None:
+        return None
+    modes += copies
     heights = density(np.array([q.mean for q in modes]))
     if not np.isfinite(heights).all():
         return None
     near = modes[0].sample(100 + 4 * density.size, rng)
     chamber = Chamber.around(density, equally_weighted(near))
-    folded = [relabel_gaussian(density, q, chamber.orders(q.mean[None])[0]) for q in modes]
+    folded = [q.relabelled(density, chamber.orders(q.mean[None])[0]) for q in modes]
     weights = 0.95 * softmax(heights + np.array([q.entropy for q in modes])) + 0.05 / len(modes)
-    proposal = Proposal(weights, *map(np.array, zip(*folded, strict=True)))
-    return _adapted(_Design(chamber, proposal), work / 2, rng)
+    centres, scales = zip(*((q.mean, q.root @ q.root.T) for q in folded), strict=True)
+    design = _Design(chamber, Proposal(weights, np.array(centres), np.array(scales)))
+    # A refitted proposal has too few parts to keep every twin.
+    return design if copies else _adapted(design, work / 2, rng)
 
 
 def _adapted(design: _Design, work: float, rng: Rng) -> _Design:
@@ -157,7 +170,7 @@ def bridge(density: Density, estimate: Estimate, effort: Effort, rng: Rng) -> Es
         return None
     (u, weights), (others, their_weights) = pooled_draws(shaping), pooled_draws(held)
     count = len(others)
-    cost = 2 * count * (point_work(density) + 10 * density.size**2)
+    cost = 2 * count * (density.work + 10 * density.size**2)
     if (
         cost > effort.work
         or len(u) < 20 * density.size

@@ -1,9 +1,12 @@
 """The optima that the routes start from, and VB's bound, which they must not fall below."""
 
+import math
+from itertools import combinations, permutations
+
 import numpy as np
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.coordinates import CALL_WORK, point_work
+from emvb.bounds.marginal.coordinates import CALL_WORK
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
@@ -21,6 +24,7 @@ _MOST_ITERATIONS = 200
 #: A mode that is this many nats below the best is left out.
 _NEGLIGIBLE = 20.0
 _MOST_MODES = 6
+_MOST_ORDERS = 720
 
 
 def best_optimum(problem: Problem, role: Role, work: float, rng: Rng) -> Optimum:
@@ -55,7 +59,7 @@ def variational_optimum(problem: Problem, work: float, rng: Rng) -> Optimum | No
 
 def laplace_work(density: Density) -> float:
     """Roughly the nanoseconds that one Laplace approximation takes."""
-    return (3 * density.size + 10) * point_work(density) + density.size**3
+    return (3 * density.size + 10) * density.work + density.size**3
 
 
 def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:
@@ -63,7 +67,7 @@ def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:
     density, role = problem.density(), climbing_role(problem)
     best = best_optimum(problem, role, work / 2, rng)
     centres, values = [density.coordinates(best.beliefs)[0]], [best.value]
-    iterations = work / 4 / (3 * _RESTARTS * point_work(density) + CALL_WORK)
+    iterations = work / 4 / (3 * _RESTARTS * density.work + CALL_WORK)
     if iterations >= 20 and density.joint.k > 1:
         states = States(Ascent(problem.sweep(role)))
         stopping = Stopping(int(min(iterations, _MOST_ITERATIONS)), AGREEMENT / 10)
@@ -76,6 +80,40 @@ def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:
                 values.append(value)
     room = int(np.clip(work / 4 / laplace_work(density), 1, _MOST_MODES))
     return [_polished(density, centre, work / 4 / room) for centre in centres[:room]]
+
+
+def twin_orders(density: Density, centre: Array) -> list[Array] | None:
+    """Relabellings that only a fixed block tells apart, and that fit nearly as well as `centre`.
+
+    Each is a mode of its own. None if there are too many to list.
+    """
+    k, classes = density.joint.k, density.joint.classes
+    if len(classes) == 1:
+        return []
+    if listed := math.factorial(k) <= _MOST_ORDERS:
+        orders = np.array(list(permutations(range(k))))[1:]
+        for members in classes:
+            orders = orders[(np.diff(orders[:, members], axis=1) > 0).all(axis=1)]
+    else:
+        swaps = [(i, j) for a, b in combinations(classes, 2) for i in a for j in b]
+        orders = np.array(
+            [
+                np.select([np.arange(k) == i, np.arange(k) == j], [j, i], np.arange(k))
+                for i, j in swaps
+            ]
+        )
+    heights = density(density.relabel(np.tile(centre, (len(orders), 1)), orders))
+    near = list(orders[heights > density(centre[None]) - 2 * _NEGLIGIBLE])
+    return near if listed or not near else None
+
+
+def twins(density: Density, mode: GaussianQ, work: float) -> list[GaussianQ] | None:
+    """Laplace approximations at the `twin_orders` of a mode; None if they cost more than `work`."""
+    orders = twin_orders(density, mode.mean)
+    if orders is None or len(orders) * laplace_work(density) > work:
+        return None
+    centres = (density.relabel(mode.mean[None], order[None])[0] for order in orders)
+    return [_polished(density, centre, work / len(orders)) for centre in centres]
 
 
 def _polished(density: Density, centre: Array, work: float) -> GaussianQ:

@@ -6,13 +6,12 @@ import numpy as np
 from scipy.special import gammaln, softmax
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.coordinates import locate
 from emvb.bounds.marginal.replicates import Draws, effective_share, resample
+from emvb.bounds.posteriors import Conjugate
 from emvb.inference.density import Density
 from emvb.kernels.linalg import diagonal, whiten
 from emvb.priors import Beliefs
 from emvb.priors.block import draw
-from emvb.priors.supports import flatten
 
 _MOST_PARTS = 8
 _ITERATIONS = 10
@@ -94,11 +93,8 @@ class Variational:
 
     def log_density(self, u: Array) -> Array:
         points = self.density.points(u)
-        logs = self.density.log_jacobian(points)[0]
-        for name in self.density.joint.free:
-            belief = self.beliefs[name].given(points.get(self.density.blocks[name].parent or ""))
-            logs += flatten(belief.log_density(points[name].mean)).sum(axis=1)
-        return logs
+        own = Conjugate(self.density, self.beliefs).log_density(points)
+        return own + self.density.log_jacobian(points)[0]
 
     def sample(self, count: int, rng: Rng) -> Array:
-        return locate(self.density, draw(self.density.blocks, self.beliefs, count, rng))
+        return self.density.locate(draw(self.density.blocks, self.beliefs, count, rng))

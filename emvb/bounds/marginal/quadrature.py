@@ -19,7 +19,6 @@ from emvb.bounds.marginal.replicates import (
     equally_weighted,
     resample,
 )
-from emvb.bounds.marginal.symmetry import relabel_gaussian
 from emvb.inference.density import Density
 from emvb.problem import Problem
 from emvb.tractability.routes import AFFORDABLE, node_cost
@@ -123,7 +122,8 @@ def _peaks(problem: Problem, rng: Rng) -> tuple[Array, Array]:
             order = np.arange(density.joint.k)
             for members, arranged in zip(classes, choice, strict=True):
                 order[members] = arranged
-            centre, covariance = relabel_gaussian(density, q, order)
+            copy = q.relabelled(density, order)
+            centre, covariance = copy.mean, copy.root @ copy.root.T
             centres.append(centre)
             sds.append(np.sqrt(covariance.diagonal()))
     return np.array(centres), np.array(sds)

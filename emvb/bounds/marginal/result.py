@@ -34,6 +34,7 @@ class Evidence:
         sensitivity: The evidence with the default hyperparameters made narrower and wider.
         draws: Weighted draws from the whole posterior, every relabelling alike, in the coordinates
             of `problem.holding(held).density()`.
+        subject: The fingerprint of the model and the data.
     """
 
     model: str
@@ -50,6 +51,7 @@ class Evidence:
     sensitivity: tuple[Variation, ...]
     held: Parameters
     draws: Draws | None = field(metadata={"exported": False})
+    subject: tuple[Any, ...] = field(metadata={"exported": False})
 
     def to_dict(self) -> dict[str, Any]:
         names = [each.name for each in fields(self) if each.metadata.get("exported", True)]

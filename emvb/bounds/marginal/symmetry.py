@@ -12,23 +12,9 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.coordinates import locate
 from emvb.bounds.marginal.replicates import Draws
 from emvb.inference.density import Density
-from emvb.inference.gaussian_q import GaussianQ
-from emvb.priors.block import COMPONENT_DIMS, permuted
-
-
-def relabel(density: Density, u: Array, orders: Array) -> Array:
-    """Each point with its components in a new order; `orders` is (points, k)."""
-    return locate(density, permuted(density.blocks, density.points(u), orders))
-
-
-def relabel_gaussian(density: Density, q: GaussianQ, order: Array) -> tuple[Array, Array]:
-    """The mean and covariance of q with its components in a new order, which is linear in u."""
-    points = np.vstack([q.mean, q.mean + q.root.T])
-    mean, *ends = relabel(density, points, np.tile(order, (len(points), 1)))
-    return mean, (ends - mean).T @ (ends - mean)
+from emvb.priors.block import COMPONENT_DIMS
 
 
 def shuffle(density: Density, u: Array, rng: Rng) -> Array:
@@ -36,7 +22,7 @@ def shuffle(density: Density, u: Array, rng: Rng) -> Array:
     orders = np.tile(np.arange(density.joint.k), (len(u), 1))
     for members in density.joint.classes:
         orders[:, members] = rng.permuted(orders[:, members], axis=1)
-    return relabel(density, u, orders)
+    return density.relabel(u, orders)
 
 
 def component_traits(density: Density, u: Array) -> Array:
@@ -93,7 +79,7 @@ class Chamber:
         orders = self.orders(u)
         moved, folded = (orders != np.arange(orders.shape[1])).any(axis=1), u.copy()
         if moved.any():
-            folded[moved] = relabel(self.density, u[moved], orders[moved])
+            folded[moved] = self.density.relabel(u[moved], orders[moved])
         return folded
 
     def _in_order(self, traits: Array) -> Array:

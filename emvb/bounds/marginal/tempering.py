@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.coordinates import CALL_WORK, point_work, prior_draws, rounding_doubts
+from emvb.bounds.marginal.coordinates import CALL_WORK, prior_draws, rounding_doubts
 from emvb.bounds.marginal.proposal import Proposal
 from emvb.bounds.marginal.replicates import (
     ROUND,
@@ -107,7 +107,7 @@ class Stage:
 
     def work(self, particles: int) -> float:
         """Roughly the nanoseconds that the stage takes."""
-        one = CALL_WORK + particles * point_work(self.chamber.density)
+        one = CALL_WORK + particles * self.chamber.density.work
         jump = one + CALL_WORK + 2 * particles * self.proposal.work
         return 3 * one + sum(1.3 * (_LEAPFROGS + 1) * one if s else jump for s in self.strides)
 
@@ -124,7 +124,7 @@ def rises(stages: list[Stage]) -> list[tuple[Stage, float]]:
 def plan(density: Density, effort: Effort, rng: Rng) -> tuple[list[Stage], float] | None:
     """The stages, and the work that it took to find them; or None if that is too much."""
     likely_stages = 2 + np.sqrt(density.size) * np.log1p(density.sweep.data.n) / 2
-    affordable = effort.work / (likely_stages * 30 * point_work(density))
+    affordable = effort.work / (likely_stages * 30 * density.work)
     count = int(min(affordable, 500 + 150 * density.size))
     if count < 50 + 5 * density.size:
         return None

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from emvb.arrays import Array, Parameters, Rng
-from emvb.bounds.marginal.coordinates import locate
 from emvb.errors import InputError
 from emvb.inference.density import Density
 from emvb.inference.gaussian_q import GaussianQ
@@ -55,7 +54,7 @@ class Transformed:
 
     def log_density(self, points: Beliefs) -> Array:
         jacobian, _ = self.density.log_jacobian(points)
-        return self.q.log_density(locate(self.density, points)) - jacobian
+        return self.q.log_density(self.density.locate(points)) - jacobian
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +100,6 @@ def log_joint(density: Density, points: Beliefs) -> Array:
 
     def one(members: Array) -> tuple[Array]:
         some = {name: Point(point.mean[members]) for name, point in points.items()}
-        infer = density.joint.local_step(some)
-        likelihood = density.sweep.total(lambda shard: infer(shard).bound)
-        return (likelihood - total_penalty(density.blocks, some),)
+        return (density.sweep.log_likelihood(some) - total_penalty(density.blocks, some),)
 
     return density.sweep.in_pieces(one, np.arange(batch_size(points)))[0]
