@@ -236,3 +236,18 @@ def test_linear_response_is_within_a_tenth_of_nuts():
     assert trust.against_nuts.ratio < 0.7
     assert_allclose(flat(trust.linear_response), flat(trust.nuts_sd), rtol=0.1)
     assert "NUTS's" in trust.verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases.CONJUGATE, ids=str)
+@pytest.mark.parametrize("seed", range(6))
+def test_no_lower_bound_exceeds_the_exact_evidence_of_random_problems(case, seed):
+    rng = np.random.default_rng(seed)
+    kind, k, n = rng.choice(list(cases.MODELS)), rng.integers(1, 5), rng.integers(3, 8)
+    model = case.model(kind, k, prior=case.prior | {"concentration": rng.choice([0.3, 1, 4])})
+    x, _ = case.labelled(kind, n=n, seed=100 + seed)
+    truth = emvb.evidence(model, x, sensitivity=False)
+    assert truth.log_evidence_se == 0
+    for method in ("vb", rng.choice(["advi", "fullrank-advi"])):
+        fit = emvb.fit(model, x, str(method), verify=False, max_iter=60)
+        assert_no_bound_exceeds(emvb.diagnose(fit, evidence=truth), truth.log_evidence)

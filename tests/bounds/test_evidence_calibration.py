@@ -64,3 +64,14 @@ def test_importance_sampling():
     model = emvb.Mixture(emvb.Poisson(), 2, prior=GAMMA)
     covered, _ = coverage(lambda seed: simulated(model, 50, seed), "importance")
     assert_calibrated(covered)
+
+
+def test_importance_sampling_where_it_is_the_default():
+    """Thousands of rows. Fixed weights leave two rates, so that quadrature gives the truth."""
+    prior = {"shape": 3, "rate": 0.5}
+    models = [
+        emvb.Mixture(emvb.Poisson(), 2, prior=prior, fixed={"weights": weights})
+        for weights in ([0.5, 0.5], [0.495, 0.505])
+    ]
+    covered, _ = coverage(lambda seed: simulated(models[seed % 2], 2000, seed), "importance")
+    assert_calibrated(covered)
