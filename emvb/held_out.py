@@ -32,6 +32,8 @@ MOST_ROWS = 50_000
 MOST_FOLDS = 1000
 #: A smaller difference in total is within the Monte Carlo error of a posterior predictive.
 NEGLIGIBLE_NATS = 1.0
+#: A predictive density does not notice the last tenths of a nat in ADVI's ELBO.
+_ROUGH_ADVI = 0.3
 #: A predictive density averages 500 draws, so a fold has no use for a longer run of NUTS.
 _SHORT_NUTS: dict[str, Any] = {"draws": 500, "chains": 2, "tune": 200}
 
@@ -196,6 +198,10 @@ def _fold_options(options: Options, method: str) -> Options:
         options = replace(options, init=None, restarts=None)
     if method == "nuts" and options.draws > _SHORT_NUTS["draws"]:
         options = replace(options, **_SHORT_NUTS)
+    if METHODS[method].role is None:
+        options = replace(
+            options, tol=max(options.tol or 0.0, _ROUGH_ADVI), budget=options.budget / 8
+        )
     return replace(options.suiting(METHODS[method]), trace=False, verify=False)
 
 

@@ -55,6 +55,8 @@ METHODS = {
 
 def choose(name: Any, model: Model) -> Method:
     """The method of that name. For a model that is a special case of EM, "em" means that case."""
+    if name in ("vem", "mcem"):
+        raise InputError(f"{name} approximates the E-step, but this model's is exact; use em")
     if not isinstance(name, str) or name not in METHODS:
         raise InputError(f"there is no method {name!r}{suggestion(str(name), list(METHODS))}")
     return METHODS[model.only_method if model.only_method and name == "em" else name]

@@ -75,6 +75,9 @@ class Problem:
                 raise InputError(f"column {name!r} has no values; leave it out with `columns`")
             if not (variance == 0 or 1e-200 < variance < 1e200):
                 raise InputError(f"the spread of column {name!r} is beyond 1e±100; rescale it")
+        if self.model.family.size(len(columns)) > len(columns):
+            with numerics():
+                return profile.with_correlation(self.data, lambda cells: transform(cells, columns))
         return profile
 
     @cached_property

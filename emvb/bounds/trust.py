@@ -10,6 +10,7 @@ from emvb.arrays import Parameters, Rng
 from emvb.bounds import response
 from emvb.bounds.rungs import Nats
 from emvb.inference.relabel import Matcher
+from emvb.methods import MOST_COORDINATES
 from emvb.priors import Role
 from emvb.results import Fit
 from emvb.results.display import places
@@ -47,6 +48,8 @@ def narrowest(fit: Fit, own: Parameters | None, reference: Parameters | None) ->
 class Trust:
     """
     Attributes:
+        points: Blocks that the method, not the user, keeps as points.
+        has_nuts: Whether NUTS can fit the model.
         pareto_k: The tail index of p/q. It cannot see a mode that q never visits.
         linear_response: Corrected standard deviations, shaped like the parameters.
         nuts_sd: NUTS's, with the components matched, if it was run and mixed.
@@ -58,6 +61,8 @@ class Trust:
     """
 
     method: str
+    points: tuple[str, ...]
+    has_nuts: bool
     pareto_k: float
     linear_response: Parameters | None
     nuts_sd: Parameters | None
@@ -94,7 +99,7 @@ class Trust:
     @property
     def trusted(self) -> bool:
         doubts = self._too_narrow, self._misshapen, self._shifted, self._heavy, self._unchecked
-        return not any(doubts)
+        return not (self.points or any(doubts))
 
     @property
     def verdict(self) -> str:
@@ -105,6 +110,11 @@ class Trust:
         ).strip()
 
     def _grounds(self) -> Iterator[str]:
+        if self.points:
+            yield (
+                f"It holds {', '.join(self.points)} at a point, so its sds leave out that "
+                "uncertainty, and what follows is given that point."
+            )
         source = "NUTS's" if self.against_nuts else "the linear-response"
         if found := self._too_narrow:
             yield (
@@ -132,6 +142,10 @@ class Trust:
     def remedy(self) -> str:
         if self.trusted:
             return ""
+        if not self.has_nuts:
+            return "The model is too large for nuts, so treat its intervals as too narrow."
+        if self.points:
+            return "Use fullrank-advi or nuts for intervals."
         check = self.response_against_nuts
         if check is not None:
             repaired = check.ratio >= NARROW and not self._shifted
@@ -163,6 +177,8 @@ def assess(fit: Fit, pareto_k: float, shape: Nats | None, nuts: Fit | None, rng:
         shift = float(np.fmax.reduce(np.concatenate(gaps), initial=0))
     return Trust(
         method=fit.method,
+        points=tuple(n for n in fit.joint.named(Role.MAXIMUM) if n not in fit.model.points),
+        has_nuts=fit.joint.size <= MOST_COORDINATES,
         pareto_k=pareto_k,
         linear_response=corrected,
         nuts_sd=reference,

@@ -38,6 +38,7 @@ search = together(
     option("--restarts", type=int, help="How many starts race.  [default: up to 30]"),
     option("--max-iter", type=int, help="The most steps in one run.  [default: 10000]"),
     option("--tol", type=float, help="The remaining gain, in nats, at which to stop."),
+    option("--budget", type=float, help="The most seconds of one core for an ADVI fit."),
     option("--accelerate/--no-accelerate", default=None, help="Whether to extrapolate."),
 )
 reading = together(
@@ -85,7 +86,7 @@ def given(flags: Flags, *names: str) -> Flags:
 
 
 def fit_options(flags: Flags) -> Flags:
-    return given(flags, "seed", "threads", "restarts", "max_iter", "tol", "accelerate")
+    return given(flags, "seed", "threads", "restarts", "max_iter", "tol", "budget", "accelerate")
 
 
 def spec_keys(flags: Flags) -> Flags:

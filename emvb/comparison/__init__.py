@@ -54,6 +54,7 @@ def compare(
     A method that raises is reported as failed, with an `EmvbWarning`, and the rest go on. If all
     of them raise, so does `compare`.
     """
+    options.setdefault("budget", plan.ADVI_SECONDS)
     settings = Options(seed=seed, **options)
     if folds != 0:
         require_count("folds", folds, least=2, most=MOST_FOLDS)

@@ -17,6 +17,7 @@ DEFAULT_METHODS = ("em", "vb", "advi", "fullrank-advi")
 #: Estimated seconds allowed for one default method, and for one method's held-out folds.
 FIT_SECONDS = 60.0
 HELD_OUT_SECONDS = 30.0
+ADVI_SECONDS = 12.0
 REPLICATES = 100
 _BOOTSTRAP_SECONDS = 8.0
 #: A subsample for cross-validation keeps at least this many rows, and ten for each parameter.

@@ -64,9 +64,9 @@ def _flaw_of_em(results: Results) -> str | None:
             f"the likelihood is flat in {known.unidentified} direction(s), so the data do not "
             "identify every parameter"
         )
-    # One sequence has one first state, so its distribution is bound to end on the boundary.
+    # A few sequences have a few first states, so their distribution often ends on the boundary.
     lengths = results.problem.data.lengths
-    excused = "initial[" if lengths is None or len(lengths) == 1 else ()
+    excused = "initial[" if lengths is None or len(lengths) < 10 * results.problem.model.k else ()
     notes = zip(results.estimates.names, results.estimates.methods["em"].notes, strict=True)
     edge = [name for name, note in notes if note == BOUNDARY and not name.startswith(excused)]
     if not edge:
@@ -133,7 +133,15 @@ def widths(results: Results) -> Iterator[Finding]:
             f"{percent(np.nanmedian(ratios))} of {against}, and only {percent(least)} for "
             f"{found.names[int(np.nanargmin(ratios))]}."
         )
-        yield Finding(INTERVALS, Tone.CAUTION, text)
+        check = results.diagnoses[name].trust if name in results.diagnoses else None
+        if found.yardstick == "em" and check and check.trusted:
+            text = (
+                f"{name}'s sds are as little as {percent(least)} of {against}, but they pass the "
+                "checks against its own posterior. Standard errors assume many rows and no prior."
+            )
+            yield Finding(INTERVALS, Tone.NEUTRAL, text)
+        else:
+            yield Finding(INTERVALS, Tone.CAUTION, text + _few_rows(results))
     if sound:
         low, high = np.min(list(sound.values())), np.max(list(sound.values()))
         text = (
@@ -141,6 +149,15 @@ def widths(results: Results) -> Iterator[Finding]:
             f"{high:.0%} of {against}."
         )
         yield Finding(INTERVALS, Tone.GOOD if high <= 1 / NARROW else Tone.NEUTRAL, text)
+
+
+def _few_rows(results: Results) -> str:
+    if (
+        results.estimates.yardstick != "em"
+        or results.problem.data.n >= 10 * results.problem.joint().size
+    ):
+        return ""
+    return " With so few rows, em's standard errors are themselves rough."
 
 
 def prediction(results: Results) -> Iterator[Finding]:

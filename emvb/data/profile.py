@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Profile:
         quantiles: (columns, `STEPS` + 1), evenly spaced; NaN unless they were asked for.
         seen: The share of each column that is not missing.
         n: The number of observations.
+        correlation: (columns, columns), if `with_correlation` has added it.
     """
 
     columns: tuple[str, ...]
@@ -30,6 +31,7 @@ class Profile:
     quantiles: Array
     seen: Array
     n: float
+    correlation: Array | None = None
 
     @classmethod
     def of(cls, data: Data, transform: Callable[[Array], Array], ordered: bool = True) -> "Profile":
@@ -62,6 +64,18 @@ class Profile:
         moments = origin + shift, second / count - shift**2
         return cls(data.columns, data.levels, *moments, quantiles, count / data.n, data.n)
 
+    def with_correlation(self, data: Data, transform: Callable[[Array], Array]) -> "Profile":
+        """Add the correlations, shrunk by d / (n + d) so that they are never singular."""
+        d, sd = len(self.columns), np.sqrt(np.where(self.variance > 0, self.variance, 1))
+        gram = np.zeros((d, d))
+        for _, raw, weights in data.chunks():
+            centred = transform(raw) - self.mean[:, None]
+            centred = np.nan_to_num(centred, copy=False) if data.missing else centred
+            gram += (centred if data.weights is None else centred * weights) @ centred.T
+        correlation = (gram + gram.T) / 2 / np.outer(sd, sd) / (self.n + d)
+        np.fill_diagonal(correlation, 1)
+        return replace(self, correlation=correlation)
+
     @classmethod
     def blank(cls, columns: Sequence[str], levels: Mapping[str, tuple[str, ...]]) -> "Profile":
         """Columns without data: whatever is derived from their scale is NaN."""
@@ -81,14 +95,15 @@ class Profile:
         index = [self.columns.index(name) for name in columns]
         levels = {name: self.levels[name] for name in columns if name in self.levels}
         summaries = self.mean[index], self.variance[index], self.quantiles[index], self.seen[index]
-        return Profile(tuple(columns), levels, *summaries, self.n)
+        correlation = None if self.correlation is None else self.correlation[np.ix_(index, index)]
+        return Profile(tuple(columns), levels, *summaries, self.n, correlation)
 
     def low(self, share: float) -> Array:
         """The value below which a share of each column lies, and at least ten observations."""
         return self.quantiles[:, self._steps(share)]
 
-    def tightness(self, k: int) -> Array:
-        """For each column, the share of (sd / k)² that its densest part suggests for a component.
+    def tightness(self, k: int, share: float) -> Array:
+        """For each column, how much of `share` × variance its densest part allows a component.
 
         Distant clusters or an outlier inflate a column's variance, and a prior of that scale would
         swamp the rows. Half of a Gaussian with 1/k of the rows spans 1.35 of its sds; twice the sd
@@ -97,7 +112,7 @@ class Profile:
         steps = self._steps(1 / (2 * k))
         spans = self.quantiles[:, steps:] - self.quantiles[:, :-steps]
         shortest = np.where(spans > 0, spans, np.inf).min(axis=1)
-        return np.maximum(np.fmin((2 * shortest / 1.35 * k) ** 2 / self.variance, 1), 1e-24)
+        return np.maximum(np.fmin((2 * shortest / 1.35) ** 2 / (share * self.variance), 1), 1e-24)
 
     def _steps(self, share: float) -> int:
         return min(math.ceil(STEPS * max(share, 10 / self.n)), STEPS)

@@ -43,7 +43,7 @@ class Gamma(ExponentialFamily):
         spread = np.maximum(setting.profile.variance, 1 / MOST_SHAPE)
         shape = (1 + np.sqrt(1 + 4 * spread)) / (2 * spread)
         # Components are tighter than the whole, which raises both parameters.
-        headroom = 25.0 * setting.k**2 / setting.profile.tightness(setting.k)
+        headroom = 25.0 * setting.k**2 / setting.profile.tightness(setting.k, 1 / setting.k**2)
         smallness = np.fmax(np.exp(setting.profile.mean - setting.profile.low(0.5 / setting.k)), 1)
         prior = 1.0, 1 / (headroom * shape)
         return declare_shape(

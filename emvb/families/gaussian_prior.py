@@ -6,6 +6,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data import Data
+from emvb.data.profile import Profile
 from emvb.errors import InputError
 from emvb.families.base import PER_COLUMN
 from emvb.kernels.linalg import invert, outer, whiten
@@ -17,19 +18,21 @@ from emvb.priors.supports import Covariances, Real
 def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, Block]:
     """The means, and the block of covariance matrices called `matrices`.
 
-    By default a component is expected to span 1/k of each column's standard deviation, on the
-    weakest evidence for which that expectation exists, and to lie within about ten of its own
-    standard deviations of the data's mean. Both give way to `Profile.tightness`.
+    By default a component is expected to have 1/k of the data's volume (as in
+    Fraley and Raftery, 2007), on the evidence of b rows, and to lie within about three of the
+    data's standard deviations of their mean. A vaguer prior would cost each component so much that
+    distinct clusters would merge. All of this gives way to `Profile.tightness`.
     """
     profile, (k, d) = setting.profile, setting.per_column
-    spread = _project(np.diag(profile.variance), layout)
-    sd, tightness = np.sqrt(np.diag(spread)), profile.tightness(k)
-    expected = _project(np.diag(tightness * profile.variance / k**2), layout)
+    spread, share = _project(np.diag(profile.variance), layout), k ** (-2 / d)
+    sd, tightness = np.sqrt(np.diag(spread)), profile.tightness(k, share)
+    own = np.sqrt(share * tightness * profile.variance)
+    expected = _project(layout.b * _shape(profile, tightness) * outer(own, own), layout)
 
     centre = np.full((k, d), setting.hyperparameter("mean", profile.mean, above=-np.inf))
     on_means: Normal | ScaledNormal
     if setting.stated("mean_covariance") is None:
-        strength = setting.hyperparameter("mean_precision", 0.01 * tightness.min())
+        strength = setting.hyperparameter("mean_precision", 0.1 * share * tightness.min())
         on_means = ScaledNormal(centre, np.full(k, strength))
     elif setting.stated("mean_precision") is None:
         unshared = Covariances((k, d // layout.b, layout.b, layout.b), k, d)
@@ -41,7 +44,7 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
             "(means independent of covariances), not both"
         )
 
-    freedom = setting.hyperparameter("degrees_of_freedom", layout.b + 2, above=layout.b - 1)
+    freedom = setting.hyperparameter("degrees_of_freedom", 2 * layout.b + 1, above=layout.b - 1)
     scale = _blocks(_matrix(setting, "scale", expected, layout), layout)
     on_matrices = InverseWishart(np.full(layout.shape[:2], freedom), scale)
     return setting.block(
@@ -54,6 +57,19 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
         guess=_blocks(spread, layout),
         unit=_blocks(outer(sd, sd), layout),
     )
+
+
+def _shape(profile: Profile, tightness: Array) -> Array:
+    """The data's covariance in units of a component's expected sds, with no direction above 1.
+
+    Where the data are thin, every component is. Where they are long, that may be the distance
+    between components.
+    """
+    if profile.correlation is None:
+        return np.eye(len(tightness))
+    sizes, axes = np.linalg.eigh(profile.correlation / np.sqrt(outer(tightness, tightness)))
+    shape = axes * np.clip(sizes, 1e-12, 1) @ axes.T
+    return (shape + shape.T) / 2
 
 
 def _blocks(matrix: Array, layout: Covariances) -> Array:

@@ -41,7 +41,7 @@ def fit(
         labels: Each row's component where it is known, likewise.
         threads: How many to use; by default, all. The result does not depend on it.
         options: `seed`, `restarts`, `max_iter`, `tol`, `stop`, `accelerate`, `init`, `trace`,
-            `grow`, `draws`, `tune` and `chains`, as described in `Options`.
+            `grow`, `budget`, `draws`, `tune` and `chains`, as described in `Options`.
 
     Anything in the result's `notes` that needs attention is also issued as an `EmvbWarning`.
     """

@@ -11,7 +11,7 @@ from emvb.fitting.options import Options
 from emvb.fitting.own_loop import describe, find_optimum, initial_beliefs
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
-from emvb.inference.gaussian_q import GaussianQ, estimate_elbo, laplace, optimise
+from emvb.inference.gaussian_q import Effort, GaussianQ, estimate_elbo, laplace, optimise
 from emvb.inference.loop import CONVERGED, FAILED, MAX_ITER
 from emvb.inference.relabel import Matcher
 from emvb.methods import METHODS, Method, objection, target_of
@@ -96,13 +96,12 @@ def _advi(
     problem: Problem, centres: list[Array], method: Method, options: Options, rng: Rng
 ) -> dict[str, Any]:
     density, full_rank = problem.density(), method.name == "fullrank-advi"
-    max_iter = None if options.max_iter is None else max(options.max_iter, 1)
-    climbs = [optimise(density, q, full_rank, max_iter, rng) for q in _gaussians(density, centres)]
-    best = (
-        climbs[0]
-        if len(climbs) == 1
-        else max(climbs, key=lambda c: estimate_elbo(density, c.q, rng))
-    )
+    starts, effort = _gaussians(density, centres), options.advi_effort()
+    if len(starts) > 1:
+        rough = replace(effort, settled=max(effort.settled, 0.2), work=effort.work / 10)
+        tried = [optimise(density, q, full_rank, rough, rng).q for q in starts]
+        starts = [starts[int(np.argmax([estimate_elbo(density, q, rng, 0.05)[0] for q in tried]))]]
+    best = optimise(density, starts[0], full_rank, effort, rng)
     _verify(problem, best.q.sample(3, rng), options)
     return _variational(density, best.q, best.history, best.converged, options, rng)
 
@@ -128,11 +127,11 @@ def _variational(
     density: Density, q: GaussianQ, history: Array, converged: bool, options: Options, rng: Rng
 ) -> dict[str, Any]:
 
-    elbo, error = estimate_elbo(density, q, rng)
+    elbo, error = estimate_elbo(density, q, rng, options.advi_effort().settled / 2)
     elbo = float(reveal(np.array(elbo)))
     status = FAILED if not np.isfinite(elbo) else CONVERGED if converged else MAX_ITER
     reasons = {
-        MAX_ITER: "ADVI stopped before its ELBO settled; a large max_iter lifts its limit on work",
+        MAX_ITER: "ADVI stopped before its ELBO settled; raise `budget` or `max_iter`",
         FAILED: "ADVI's ELBO is not finite: q reaches θ that overflow or rule out the data",
     }
     half = q.sample(options.draws // 2, rng)
@@ -157,7 +156,7 @@ def _nuts(
     density = problem.density()
     q = _gaussians(density, centres[:1])[0]
     if density.size <= _CHEAP_FULL_RANK:
-        q = optimise(density, q, True, 200, rng).q
+        q = optimise(density, q, True, Effort(settled=0.2, work=2e9), rng).q
     _verify(problem, q.sample(3, rng), options)
     u, stats = sample(
         density, q, options.draws // options.chains, options.tune, options.chains, rng

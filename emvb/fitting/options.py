@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from emvb.inference.loop import Stopping
 from emvb.methods import Method
 from emvb.priors import Role
 from emvb.results import Fit
+
+if TYPE_CHECKING:
+    from emvb.inference.gaussian_q import Effort
 
 DEFAULT_MAX_ITER = 10_000
 
@@ -30,6 +34,8 @@ class Options:
         init: A previous fit, or a dict shaped like `Fit.parameters`.
         trace: Whether to record ln p, F, Q, H and KL after each half step.
         grow: Whether to start from one component and split for as long as the ELBO rises.
+        budget: The most seconds of one core for ADVI, as estimated from sizes, unless `max_iter`
+            is given. ADVI takes `tol` as the gain from new draws, and never below 0.02.
         draws: How many draws ADVI keeps, or NUTS takes in all its chains together.
         tune, chains: NUTS's warm-up steps for each chain, and its number of chains.
         verify: Whether ADVI and NUTS first confirm their density against the PyMC model's.
@@ -44,6 +50,7 @@ class Options:
     init: Fit | Mapping[str, Any] | None = None
     trace: bool = False
     grow: bool = False
+    budget: float = 40.0
     draws: int = 4000
     tune: int = 500
     chains: int = 4
@@ -66,12 +73,20 @@ class Options:
             raise InputError("init must be a previous fit, or a dict shaped like fit.parameters")
         if self.grow and self.init is not None:
             raise InputError("grow starts from one component, so it cannot take `init`")
+        if not isinstance(self.budget, Real) or not 0 < self.budget < np.inf:
+            raise InputError(f"budget must be a positive number of seconds, not {self.budget!r}")
         self.stopping(1)
 
     def suiting(self, method: Method) -> "Options":
         """These options without those that the method would refuse, for runs of several methods."""
         trace, grow = not method.is_bayesian, method.role is Role.POSTERIOR
         return replace(self, trace=self.trace and trace, grow=self.grow and grow)
+
+    def advi_effort(self) -> "Effort":
+        from emvb.inference.gaussian_q import Effort
+
+        gradients = None if self.max_iter is None else max(self.max_iter, 1)
+        return Effort(max(self.tol or 0.0, 0.02), 1e9 * self.budget, gradients)
 
     def rng(self) -> Rng:
         return np.random.default_rng(self.seed)

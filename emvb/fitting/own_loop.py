@@ -144,6 +144,10 @@ def _trace(em: EM, ascent: Ascent, best: Optimum, stopping: Stopping) -> list[Ha
 
 def _status_notes(best: Optimum) -> tuple[str, ...]:
     if best.status == CONVERGED:
+        tally = best.tally
+        if tally.collapse and tally.degenerate >= max(tally.tried / 4, 1):
+            aside = f"{tally.degenerate} of {tally.tried} starts were degenerate and set aside"
+            return (f"{aside} (in one, {tally.collapse}); look for outliers or repeated rows",)
         return ()
     if best.status == MAX_ITER:
         return (f"stopped at max_iter after {best.iterations} iterations, before converging",)

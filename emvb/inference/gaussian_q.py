@@ -17,12 +17,10 @@ from emvb.arrays import Array, Rng
 from emvb.inference.density import Density
 from emvb.priors.normal import LOG_TWO_PI
 
-#: q is final when fitting it to new draws gains fewer nats than this.
-SETTLED = 0.02
 MOST_DRAWS = 2**15
+_WINDOW = 10
 #: Monte Carlo effort stops growing when one more step would pass about this many nanoseconds.
 _PATIENCE = 2e9
-_ALLOWANCE = 4e10
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,46 +80,49 @@ def balanced_noise(count: int, size: int, rng: Rng) -> Array:
     return np.concatenate([half, -half])
 
 
-def optimise(
-    density: Density, start: GaussianQ, full_rank: bool, max_iter: int | None, rng: Rng
-) -> Climb:
-    """Climb from `start`, whose shape also sets the scale of the search.
+@dataclass(frozen=True)
+class Effort:
+    """When ADVI stops.
 
-    Without `max_iter`, the limit is about a minute of work or a hundred gradients, if that is more.
+    Attributes:
+        settled: q is final when fitting it to new draws gains fewer nats than this.
+        work: The nanoseconds to spend, as estimated from sizes; but 60 gradients are allowed.
+        max_iter: A number of gradients, which replaces `work`.
     """
-    q, geometry = start, start.root
-    if not full_rank:
-        # For a Gaussian posterior, the best mean field has the conditional variances.
-        inverse = solve_triangular(geometry, np.eye(len(geometry)), lower=True)
-        q = GaussianQ(q.mean, np.diag((inverse**2).sum(axis=0) ** -0.5))
+
+    settled: float
+    work: float
+    max_iter: int | None = None
+
+
+def mean_field(q: GaussianQ) -> GaussianQ:
+    """The best mean field for a Gaussian posterior, which has its conditional variances."""
+    inverse = solve_triangular(q.root, np.eye(len(q.root)), lower=True)
+    return GaussianQ(q.mean, np.diag((inverse**2).sum(axis=0) ** -0.5))
+
+
+def optimise(
+    density: Density, start: GaussianQ, full_rank: bool, effort: Effort, rng: Rng
+) -> Climb:
+    """Climb from `start`, whose shape also sets the scale of the search."""
+    q, geometry = start if full_rank else mean_field(start), start.root
     count, values = max(32, 2 * density.size + 16), list[float]()
-    work, converged = _ALLOWANCE, False
+    work, converged = effort.work, False
     for stage in range(12):
-        before, each = len(values), count * (density.sweep.work + 1000 + 100 * density.size)
-        allowed = max(int(work / each), 100 - before) if max_iter is None else max_iter - before
+        before, each = len(values), count * (density.sweep.work + 1000 + 300 * density.size)
+        allowed = (effort.max_iter or max(before + int(work / each), 60)) - before
         if allowed < 1:
             break
-        q = _climb(
-            density,
-            q,
-            geometry,
-            balanced_noise(count, density.size, rng),
-            full_rank,
-            allowed,
-            values,
-        )
-        geometry = q.root if full_rank else geometry
-        gain = max(values[before:]) - values[before]
+        noise = balanced_noise(count, density.size, rng)
+        q = _climb(density, q, geometry, noise, full_rank, allowed, effort.settled, values)
+        geometry, used = q.root if full_rank else geometry, len(values) - before
+        work, cheap = work - used * each, count * density.sweep.work < _PATIENCE / 50
         # Two stages can agree by luck, so cheap problems are held to more draws.
-        enough = count >= 512 or count * density.sweep.work > _PATIENCE / 50
-        used = len(values) - before
-        converged, work = (
-            bool(stage > 0 and gain < SETTLED and enough and used < allowed),
-            work - used * each,
-        )
+        enough = stage > 0 and (count * effort.settled >= 10 or not cheap)
+        converged = bool(enough and used < allowed and values[-1] - values[before] < effort.settled)
         if converged or count >= MOST_DRAWS:
             break
-        count = min(MOST_DRAWS, count * (4 if count * density.sweep.work < _PATIENCE / 50 else 2))
+        count = min(MOST_DRAWS, count * (4 if cheap else 2))
     return Climb(q, converged, np.column_stack([np.arange(len(values)), values]))
 
 
@@ -132,6 +133,7 @@ def _climb(
     noise: Array,
     full_rank: bool,
     evaluations: int,
+    settled: float,
     values: list[float],
 ) -> GaussianQ:
     """L-BFGS over the mean q.mean + geometry a and the root q.root T, with T's diagonal in logs."""
@@ -161,12 +163,22 @@ def _climb(
 
     first, start = len(values), np.zeros(size + len(on_diagonal))
     limits = {"maxfun": evaluations, "maxiter": evaluations, "maxcor": 30}
-    options = limits | {"gtol": 0.01 / np.sqrt(len(start)), "ftol": 1e-6}
-    return unpack(minimize(loss, start, jac=True, method="L-BFGS-B", options=options).x)[0]
+    options = limits | {"gtol": np.sqrt(settled / 200 / len(start)), "ftol": 1e-9}
+
+    def stop_on_a_plateau(intermediate_result: object) -> None:
+        if len(values) - first > _WINDOW and values[-1] - values[-_WINDOW] < settled / 4:
+            raise StopIteration
+
+    found = minimize(
+        loss, start, jac=True, method="L-BFGS-B", options=options, callback=stop_on_a_plateau
+    )
+    return unpack(found.x)[0]
 
 
-def estimate_elbo(density: Density, q: GaussianQ, rng: Rng) -> tuple[float, float]:
-    """The ELBO on fresh draws, and its standard error: 0.01 nat, if that is affordable."""
+def estimate_elbo(
+    density: Density, q: GaussianQ, rng: Rng, target: float = 0.01
+) -> tuple[float, float]:
+    """The ELBO on fresh draws, and its standard error: the `target`, if that is affordable."""
     ratios, count = np.empty(0), 256
     while True:
         # Antithetic pairs cancel the odd part of the log ratio, and are independent of each other.
@@ -175,6 +187,6 @@ def estimate_elbo(density: Density, q: GaussianQ, rng: Rng) -> tuple[float, floa
         ratios = np.append(ratios, pairs - q.log_density(u))
         error, drawn = ratios.std(ddof=1) / np.sqrt(len(ratios)), 2 * len(ratios)
         costly = drawn >= MOST_DRAWS or drawn * density.sweep.work > _PATIENCE
-        if costly or (drawn >= 4096 and not error > 0.01):
+        if costly or (drawn * target >= 40 and not error > target):
             return float(ratios.mean()), float(error)
         count = drawn

@@ -37,6 +37,7 @@ class Tally:
         degenerate: How many were set aside.
         moves: How many split-and-merge moves were accepted.
         rows: How many rows the search used.
+        collapse: What was wrong with the first that was set aside.
     """
 
     tried: int
@@ -44,6 +45,7 @@ class Tally:
     degenerate: int
     moves: int
     rows: int
+    collapse: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,8 +198,8 @@ def _tally(opening: Runs, best: Runs, accepted: int, run: int | None = None) -> 
     """How the `opening` starts fared against a run of `best`, by default its winner."""
     value = best.value[winner(best) if run is None else run]
     agreed = np.abs(standings(opening) - value) < AGREEMENT
-    degenerate = int((opening.status == DEGENERATE).sum())
-    return Tally(len(agreed), int(agreed.sum()), degenerate, accepted, len(best.states.sweep.data))
+    reasons, rows = opening.reasons[opening.status == DEGENERATE], len(best.states.sweep.data)
+    return Tally(len(agreed), int(agreed.sum()), len(reasons), accepted, rows, *reasons[:1])
 
 
 def _optimum(runs: Runs, tally: Tally) -> Optimum:

@@ -96,7 +96,7 @@ class Fit(Record):
         rows, predictor = self.read(data, **roles), self.predictor
         if threads is not None:
             predictor = replace(predictor, threads=require_count("threads", threads, most=1024))
-        for note in rows.notes:
+        for note in (*rows.notes, *([] if self.usable else [f"this fit is {self.status}"])):
             warnings.warn(note, EmvbWarning, stacklevel=2)
         with numerics():
             table = {"component": predictor.labels(rows)}

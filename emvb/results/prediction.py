@@ -66,7 +66,7 @@ class Predictor:
             pass
         # Nothing can be inferred from a row that no component could have produced.
         claims[np.isneginf(densities)] = np.nan
-        return densities, claims
+        return densities, np.minimum(claims, 1, out=claims)
 
     def _closed_form(self, sweep: Sweep, shard: Shard) -> tuple[Array, Array] | None:
         if self._is_points or self.sequential:

@@ -140,3 +140,34 @@ def test_another_models_evidence_is_refused():
     other = emvb.evidence(Mixture(emvb.Poisson(), 2, prior={"rate": 5.0}), x)
     with pytest.raises(emvb.InputError, match="same model, prior and data"):
         emvb.diagnose(emvb.fit(model, x, "vb"), evidence=other)
+
+
+@pytest.mark.parametrize(("d", "n", "apart"), [(10, 150, 3.0), (20, 1000, 1.0)])
+@pytest.mark.parametrize("method", ["map", "vb"])
+def test_the_default_prior_does_not_merge_distinct_clusters_of_many_columns(d, n, apart, method):
+    rng = np.random.default_rng(3)
+    centres, z = apart * rng.normal(size=(3, d)), rng.integers(0, 3, n)
+    fit = emvb.fit(Mixture(Gaussian(), 3), rng.normal(size=(n, d)) + centres[z], method)
+    assert_allclose(np.sort(fit.counts), np.sort(np.bincount(z)), atol=2)
+
+
+def test_the_default_prior_is_thin_where_the_data_are(rng):
+    first = rng.normal(size=1000) + 5 * (np.arange(1000) % 2)
+    x = np.column_stack([first, first + 0.01 * rng.normal(size=1000)])
+    thinnest = np.linalg.eigvalsh(
+        emvb.fit(Mixture(Gaussian(), 2), x, "vb").parameters["covariances"]
+    )
+    assert (thinnest[:, 0] < 2 * 0.01**2 / 2).all()
+
+
+def test_starts_that_collapse_onto_repeated_rows_are_mentioned(rng):
+    x = np.append(rng.normal(size=300) + 6 * (np.arange(300) % 2), np.full(12, 1.7))
+    fit = emvb.fit(Mixture(Gaussian(), 4), np.append(x, np.full(30, 7.4)))
+    assert any("collapsed onto" in note and "repeat" in note for note in fit.notes)
+
+
+def test_a_posterior_that_holds_a_shape_at_a_point_is_not_endorsed(rng):
+    fit = emvb.fit(Mixture(emvb.Gamma(), 1), rng.gamma(9, size=200), "vb")
+    trust = emvb.diagnose(fit).trust
+    assert not trust.trusted
+    assert "holds shapes at a point" in trust.verdict

@@ -10,6 +10,7 @@ from emvb.bounds.marginal.replicates import Draws, Effort, Estimate, pooled_draw
 from emvb.bounds.marginal.result import Evidence, Opinion
 from emvb.bounds.marginal.sensitivity import follows_scale, vary
 from emvb.bounds.marginal.symmetry import shuffle
+from emvb.errors import InputError
 from emvb.fitting.options import Options
 from emvb.inference.sweep import numerics
 from emvb.methods import METHODS, target_of
@@ -81,6 +82,8 @@ def estimate(
 ) -> Evidence:
     """`evidence` for a prepared problem. `lower_bound` must have the same target; by default it is
     the ELBO of a quick VB fit."""
+    if problem.model.only_method:
+        raise InputError(f"{problem.model.name} has no evidence; use a spherical Gaussian mixture")
     rng, points = Options(seed=seed).rng(), problem.joint().named(Role.MAXIMUM)
     with numerics():
         effort = Effort.of(target_se, budget, problem.threads)
@@ -90,6 +93,7 @@ def estimate(
         opinion = None
         if best.method in choice.STOCHASTIC:
             opinion = _second_opinion(problem, best, rivals, effort.share(0.05), rng)
+            best, opinion = _corroborated(best, rivals, opinion, target_se)
             if lower_bound is None:
                 fitted = modes.variational_optimum(problem, effort.work / 15, rng)
                 lower_bound = fitted.value if fitted else None
@@ -154,6 +158,27 @@ def _second_opinion(
         agrees = abs(other.log_evidence - best.log_evidence) <= max(allowed, effort.target_se)
         opinions.append(Opinion(other.method, other.log_evidence, other.log_evidence_se, agrees))
     return min(opinions, key=lambda opinion: opinion.agrees, default=None)
+
+
+def _corroborated(
+    best: Estimate, rivals: list[Estimate], opinion: Opinion | None, target_se: float
+) -> tuple[Estimate, Opinion | None]:
+    """Importance sampling in place of a noisy SMC route, if the bridge from that route confirms it.
+
+    Its one doubt was that it might have missed mass. SMC's draws come from the whole space, so such
+    mass would have raised the bridge.
+    """
+    noisy = best.doubts or best.log_evidence_se > _FAR_ABOVE * target_se
+    sampled = next((each for each in rivals if each.method == importance.NAME), None)
+    if not (
+        noisy and sampled and opinion and opinion.method == importance.BRIDGE and opinion.agrees
+    ):
+        return best, opinion
+    error = math.hypot(sampled.log_evidence_se, opinion.log_evidence_se)
+    close = abs(sampled.log_evidence - opinion.log_evidence) < 2 * error < 4 * target_se
+    if close and all(doubt.startswith(importance.NOT_GAUSSIAN) for doubt in sampled.doubts):
+        return replace(sampled, doubts=(), log_evidence_se=error), opinion
+    return best, opinion
 
 
 def _doubts(

@@ -36,7 +36,8 @@ from emvb.bounds.marginal.symmetry import Chamber
 from emvb.inference.density import Density
 from emvb.problem import Problem
 
-NAME = "importance"
+NAME, BRIDGE = "importance", "bridge"
+NOT_GAUSSIAN = "the posterior is far from Gaussian"
 #: With a smaller effective share of its draws, the proposal may well have missed some of the mass.
 _NEARLY_GAUSSIAN = 0.4
 _NEARLY_EXACT = 0.85
@@ -153,7 +154,7 @@ def importance(problem: Problem, effort: Effort, rng: Rng) -> Estimate | None:
     share = _efficiency(pooled_draws(estimate.replicates).weights) if estimate.replicates else 0
     if not share >= _NEARLY_GAUSSIAN:
         doubts.append(
-            f"the posterior is far from Gaussian (only {share:.0%} of the draws are effective), so "
+            f"{NOT_GAUSSIAN} (only {share:.0%} of the draws are effective), so "
             "importance sampling may have missed some of it"
         )
     return replace(estimate, work=estimate.work + spent).doubting(*doubts)
@@ -199,4 +200,4 @@ def bridge(density: Density, estimate: Estimate, effort: Effort, rng: Rng) -> Es
     between = np.add.reduceat(their_weights * (back - forth.mean()), starts)
     variance = forth.var() / count + between @ between * len(held) / (len(held) - 1)
     error = math.sqrt(variance) / forth.mean() * stdtrit(len(held) - 1, 0.975) / 1.96
-    return Estimate("bridge", value, float(error), work=cost)
+    return Estimate(BRIDGE, value, float(error), work=cost)
