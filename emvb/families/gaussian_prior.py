@@ -27,7 +27,7 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
     spread, share = _project(np.diag(profile.variance), layout), k ** (-2 / d)
     sd, tightness = np.sqrt(np.diag(spread)), profile.tightness(k, share)
     own = np.sqrt(share * tightness * profile.variance)
-    expected = _project(layout.b * _shape(profile, tightness) * outer(own, own), layout)
+    expected = _project(_shape(profile, tightness) * outer(own, own), layout)
 
     centre = np.full((k, d), setting.hyperparameter("mean", profile.mean, above=-np.inf))
     on_means: Normal | ScaledNormal
@@ -44,8 +44,13 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
             "(means independent of covariances), not both"
         )
 
-    freedom = setting.hyperparameter("degrees_of_freedom", 2 * layout.b + 1, above=layout.b - 1)
-    scale = _blocks(_matrix(setting, "scale", expected, layout), layout)
+    # The prior's mean is scale / (ν − b − 1). Stated alone, the scale is that mean.
+    b = layout.b
+    rows = b if setting.stated("scale") is None else 1
+    freedom = setting.hyperparameter("degrees_of_freedom", b + 1 + rows, above=b - 1)
+    scale = _blocks(
+        _matrix(setting, "scale", np.maximum(freedom - b - 1, 1) * expected, layout), layout
+    )
     on_matrices = InverseWishart(np.full(layout.shape[:2], freedom), scale)
     return setting.block(
         "means", on_means, Real((k, d)), PER_COLUMN, guess=profile.mean, unit=sd, parent=matrices

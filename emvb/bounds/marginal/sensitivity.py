@@ -99,7 +99,7 @@ def vary(
     rows = []
     for name, factor in (("narrower", 1 / FACTOR), ("wider", FACTOR)) if powers else ():
         factors = {key: factor**power for key, power in powers.items()}
-        other = _with_prior(problem, {key: values[key] * by for key, by in factors.items()})
+        other = _with_prior(problem, {key: v * factors.get(key, 1) for key, v in values.items()})
         found = _reweighted(problem, other, estimate) or afresh(other)
         value, error = found.log_evidence, found.log_evidence_se
         change = value - estimate.log_evidence
