@@ -8,6 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
+from emvb.arrays import Array
 from emvb.data import Data
 from emvb.data.profile import Profile
 from emvb.errors import InputError, require_count, require_keywords
@@ -64,20 +65,32 @@ class Problem:
         """The same problem with more blocks fixed."""
         return self.with_model(self.model.holding(values)) if values else self
 
+    def _transform(self, cells: Array) -> Array:
+        return self.model.family.transform(cells, self.data.columns)
+
     @cached_property
-    def profile(self) -> Profile:
-        columns, transform = self.data.columns, self.model.family.transform
-        continuous = not self.model.family.domain.discrete
-        with numerics():
-            profile = Profile.of(self.data, lambda cells: transform(cells, columns), continuous)
-        for name, mean, variance in zip(columns, profile.mean, profile.variance, strict=True):
+    @numerics()
+    def _moments(self) -> Profile:
+        """As much of the profile as a fit needs if it ignores the prior."""
+        profile = Profile.of(self.data, self._transform)
+        for name, mean, variance in zip(
+            profile.columns, profile.mean, profile.variance, strict=True
+        ):
             if np.isnan(mean) and self.data.missing:
                 raise InputError(f"column {name!r} has no values; leave it out with `columns`")
             if not (variance == 0 or 1e-200 < variance < 1e200):
                 raise InputError(f"the spread of column {name!r} is beyond 1e±100; rescale it")
-        if self.model.family.size(len(columns)) > len(columns):
-            with numerics():
-                return profile.with_correlation(self.data, lambda cells: transform(cells, columns))
+        return profile
+
+    @cached_property
+    @numerics()
+    def profile(self) -> Profile:
+        """All that the family's default priors are built from."""
+        family, profile, d = self.model.family, self._moments, len(self.data.columns)
+        if not family.domain.discrete:
+            profile = profile.with_quantiles(self.data, self._transform)
+        if family.size(d) > d:
+            profile = profile.with_correlation(self.data, self._transform)
         return profile
 
     @cached_property
@@ -104,7 +117,8 @@ class Problem:
     def joint(self, role: Role = Role.MODE) -> Joint:
         """The model with its priors resolved, and `role` for its random blocks."""
         if role not in self._joints:
-            self._joints[role] = self.model.bind(self.profile, role, self.labelled)
+            profile = self.profile if role.uses_prior else self._moments
+            self._joints[role] = self.model.bind(profile, role, self.labelled)
         return self._joints[role]
 
     def sweep(self, role: Role) -> Sweep:

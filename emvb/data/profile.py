@@ -18,7 +18,7 @@ class Profile:
     """Each column's name, levels, and weighted summaries of its observed cells.
 
     Attributes:
-        quantiles: (columns, `STEPS` + 1), evenly spaced; NaN unless they were asked for.
+        quantiles: (columns, `STEPS` + 1), evenly spaced; NaN until `with_quantiles` adds them.
         seen: The share of each column that is not missing.
         n: The number of observations.
         correlation: (columns, columns), if `with_correlation` has added it.
@@ -34,11 +34,8 @@ class Profile:
     correlation: Array | None = None
 
     @classmethod
-    def of(cls, data: Data, transform: Callable[[Array], Array], ordered: bool = True) -> "Profile":
-        """Profile the transformed cells, with quantiles if `ordered`.
-
-        A constant column has variance exactly 0.
-        """
+    def of(cls, data: Data, transform: Callable[[Array], Array]) -> "Profile":
+        """The moments of the transformed cells. A constant column has variance exactly 0."""
         origin = np.full(len(data.columns), np.nan)
         count, first, second = np.zeros((3, len(origin)))
         for _, raw, weights in data.chunks():
@@ -56,13 +53,13 @@ class Profile:
             second += np.square(centred, out=centred) @ weights
         shift = first / count
         quantiles = np.full((len(origin), STEPS + 1), np.nan)
-        if ordered:
-            # Every transform keeps the order of a column's values.
-            quantiles = transform(
-                np.array([_quantiles(c, data.weights) for c in data.values.T], dtype=float)
-            )
         moments = origin + shift, second / count - shift**2
         return cls(data.columns, data.levels, *moments, quantiles, count / data.n, data.n)
+
+    def with_quantiles(self, data: Data, transform: Callable[[Array], Array]) -> "Profile":
+        """Add the quantiles. Every transform keeps the order of a column's values."""
+        raw = np.array([_quantiles(column, data.weights) for column in data.values.T], dtype=float)
+        return replace(self, quantiles=transform(raw))
 
     def with_correlation(self, data: Data, transform: Callable[[Array], Array]) -> "Profile":
         """Add the correlations, shrunk by d / (n + d) so that they are never singular."""

@@ -55,7 +55,7 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
 
 def stopping_for(problem: Problem, method: Method, options: Options) -> Stopping:
     """With closed-form M-steps, hard EM ends in a few of them, so it stays exactly Lloyd's."""
-    stopping, joint = options.stopping(problem.data.n), problem.joint()
+    stopping, joint = options.stopping(problem.data.n), problem.joint(method.role or Role.MODE)
     is_lloyds = method.hard and set(joint.free) <= joint.conjugate(problem.data)
     return replace(stopping, accelerate=False) if is_lloyds else stopping
 
@@ -68,9 +68,8 @@ def describe(problem: Problem, method: Method, options: Options) -> dict[str, An
         "method": method.name,
         "n": int(data.n) if float(data.n).is_integer() else data.n,
         "missing": data.missing_as_given,
-        "prior": problem.joint().prior,
         "seed": options.seed,
-        "profile": problem.profile,
+        "profile": problem.joint(method.role or Role.MODE).family.profile,
         "labelled": problem.labelled,
         "label_names": data.label_names,
         "problem": problem,

@@ -23,7 +23,8 @@ def priority_sample(weights: Array, count: int, rng: Rng) -> tuple[Array, Array]
     """
     if count >= len(weights):
         return np.arange(len(weights)), weights
-    priorities = weights / (1 - rng.random(len(weights)))
+    uniforms = rng.uniform(1e-300, 1, len(weights))
+    priorities = np.divide(weights, uniforms, out=uniforms)
     order = np.argpartition(priorities, -count - 1)
     chosen, bar = np.sort(order[-count:]), priorities[order[-count - 1]]
     return chosen, np.maximum(weights[chosen], bar) / max(bar, 1)

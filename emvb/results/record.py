@@ -61,7 +61,6 @@ class Record:
         n: The number of observations, with their weights.
         missing: The number of empty cells that were integrated out.
         iterations: E and M steps in the winning run; for ADVI, gradients; for NUTS, draws.
-        prior: Every hyperparameter, stated or default.
         counts: (k,) each component's effective number of rows.
         starts: How the restarts fared.
         history: (steps, 2) the iteration and the objective, along the winning run.
@@ -79,7 +78,6 @@ class Record:
     missing: int
     iterations: int
     objective: Objective
-    prior: Parameters
     counts: Array
     seed: int | None
     history: Array
@@ -100,6 +98,7 @@ class Record:
     timings: Timings = Timings()
     problem: Problem | None = None
     stored_information: Information | None = None
+    stored_prior: Parameters = field(default_factory=dict)
 
     @property
     def model(self) -> Model:
@@ -113,6 +112,11 @@ class Record:
     def usable(self) -> bool:
         """Whether the estimates mean anything: the fit is neither degenerate nor failed."""
         return self.status in (CONVERGED, MAX_ITER)
+
+    @cached_property
+    def prior(self) -> Parameters:
+        """Every hyperparameter, stated or default, whether or not this method used it."""
+        return self.stored_prior if self.problem is None else self.problem.joint().prior
 
     @cached_property
     def joint(self) -> Joint:
@@ -164,7 +168,12 @@ class Record:
         """`information` if it is known or takes no more than a few seconds, and otherwise None."""
         if self.problem is not None and self._has_curvature and "information" not in vars(self):
             size = self.joint.size
-            if 2 * size * (self.problem.sweep(Role.MODE).work + size**2) > _QUICK:
+            if (
+                2
+                * size
+                * (self.problem.sweep(METHODS[self.method].role or Role.MODE).work + size**2)
+                > _QUICK
+            ):
                 return None
         return self.information
 

@@ -47,7 +47,7 @@ _SCALARS = ("method", "status", "n", "missing", "iterations", "seed", "diagnosti
 _FIGURES = ("log_likelihood", "elbo", "elbo_se", "inertia")
 _TUPLES = ("labelled", "label_names", "notes")
 _PROFILE = ("columns", "levels", "mean", "variance", "n")
-_ARRAYS = ("prior", "counts", "history", "sample_stats")
+_ARRAYS = ("counts", "history", "sample_stats")
 _AS_THEY_ARE = (*_SCALARS, *_FIGURES, *_TUPLES, *_ARRAYS)
 #: VB's posterior is exported as 4,000 draws, or fewer if they would pass this many numbers.
 _MOST_EXPORTED = 10_000_000
@@ -117,6 +117,7 @@ def _record(fit: Fit) -> dict[str, Any]:
         "spec": plain(fit.model.options | fit.spec.roles),
         # Without the quantiles, which are values from the training rows.
         "profile": {name: getattr(fit.profile, name) for name in _PROFILE},
+        "prior": fit.prior,
         "information": _members(fit.quick_information),
         "trace": None if fit.trace is None else [_members(step) for step in fit.trace],
         "beliefs": {name: [type(b).__name__, b.arrays] for name, b in fit.beliefs.items()},
@@ -147,6 +148,7 @@ def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
         timings=build(Timings, "timings"),
         starts=build(Tally, "starts"),
         q=build(GaussianQ, "q"),
+        stored_prior=record["prior"],
         stored_information=build(Information, "information"),
         trace=record["trace"] and [HalfStep(**step) for step in record["trace"]],
         **{name: record[name] for name in _AS_THEY_ARE},
