@@ -1,0 +1,300 @@
+"""`Design`: from the raw variables of a formula to the matrices of a linear predictor."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.data.expressions import Call, Expression, Name, names_in
+from emvb.data.formula import Formula, Term, is_labelled
+from emvb.data.table import Data
+from emvb.data.transforms import Evaluator, polynomial_degree
+from emvb.data.variables import Levels, group_column
+from emvb.errors import InputError
+
+INTERCEPT = "(Intercept)"
+# What labels and interactions may expand to, unless the table itself is as large.
+MOST_COLUMNS = 5_000
+MOST_CELLS = 200_000_000
+
+#: Each factor of a term, with the number of its first labels that get no column (0 or 1).
+type Coded = tuple[tuple[Expression, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrices:
+    """Some rows of the linear predictor x β + Σ z[g] b[g][groups[g]] + offset, in the data's units.
+
+    Attributes:
+        x: (rows, p) in column-major order, with NaN where new data have an empty cell.
+        y: (rows,) the response or the successes; NaN where new data have none.
+        trials: (rows,) ones unless the formula has trials.
+        offset: (rows,) zeros unless the formula has offsets.
+        weights: (rows,) frequencies.
+        z: For each grouping, (rows, q) in column-major order.
+        groups: For each grouping, (rows,) indices into its levels. Higher ones are new groups.
+    """
+
+    x: Array
+    y: Array
+    trials: Array
+    offset: Array
+    weights: Array
+    z: tuple[Array, ...]
+    groups: tuple[Array, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """All the random terms that vary by the same groups.
+
+    Attributes:
+        name: Such as "subject" or "school:class".
+        levels: The groups of the training data.
+        names: The q columns of z.
+        blocks: The sizes of the consecutive sets of correlated columns; they add to q.
+        centre, scale: (q,) the training mean and sd of each column; 1 and 0 for an intercept.
+    """
+
+    name: str
+    levels: tuple[str, ...]
+    names: tuple[str, ...]
+    blocks: tuple[int, ...]
+    centre: Array
+    scale: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """A formula, with what it has learned of the training data.
+
+    Attributes:
+        levels: The training data's labels.
+        extras: A few small arrays, from `learn`. With the levels they are all that is stored.
+    """
+
+    formula: Formula
+    levels: Levels
+    extras: Mapping[str, Array]
+
+    @classmethod
+    def learn(cls, formula: Formula, data: Data, full_rank: bool = False) -> "Design":
+        """Check the training data, and find the transforms' constants and the columns' scales.
+
+        With `full_rank`, a column that is a combination of earlier ones is dropped from x.
+        """
+        design = cls(formula, data.levels, {})
+        design._require_small(data)
+        evaluate = design._evaluator(data, slice(None))
+        rows = design._matrices(data, slice(None), evaluate)
+        extras = {f"transform{i}": evaluate.constants[c] for i, c in enumerate(formula.learned)}
+        extras["y"] = _moments((rows.y - rows.offset)[:, None], rows.weights)[:, 0]
+        extras |= {f"z{g}": _moments(z, rows.weights) for g, z in enumerate(rows.z)}
+        extras["x"] = _moments(rows.x, rows.weights)
+        if full_rank and rows.x.size:
+            kept = independent_columns(rows.x, rows.weights, extras["x"], design.has_intercept)
+            if not kept.all():
+                extras |= {"kept": kept.astype(float), "x": extras["x"][:, kept]}
+        return replace(design, extras=extras)
+
+    def matrices(self, data: Data, rows: slice | Array = slice(None)) -> Matrices:
+        """The matrices of some rows of training or new data."""
+        return self._matrices(data, rows, self._evaluator(data, rows))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The p columns of x, named as in R. An intercept comes first."""
+        every = self._names(self._fixed)
+        return tuple(np.array(every, dtype=object)[self._kept])
+
+    @cached_property
+    def aliased(self) -> tuple[str, ...]:
+        """The columns that were dropped from x."""
+        return tuple(name for name in self._names(self._fixed) if name not in self.names)
+
+    @property
+    def has_intercept(self) -> bool:
+        return () in self.formula.fixed
+
+    @property
+    def response(self) -> str:
+        return str(self.formula.response)
+
+    @property
+    def centre(self) -> Array:
+        """(p,) the training mean of each column of x."""
+        return self.extras["x"][0]
+
+    @property
+    def scale(self) -> Array:
+        """(p,) the training sd of each column of x, which is exactly 0 for a constant one."""
+        return self.extras["x"][1]
+
+    @property
+    def response_centre(self) -> float:
+        """The training mean of y − offset."""
+        return float(self.extras["y"][0])
+
+    @property
+    def response_scale(self) -> float:
+        """The training sd of y − offset."""
+        return float(self.extras["y"][1])
+
+    @cached_property
+    def groupings(self) -> tuple[Grouping, ...]:
+        groupings = []
+        for g, (name, parts) in enumerate(self._varying.items()):
+            names: list[str] = []
+            blocks: list[int] = []
+            for terms, is_correlated in parts:
+                names += (own := self._names(terms))
+                blocks += [len(own)] if is_correlated else [1] * len(own)
+            if len(set(names)) < len(names):
+                raise InputError(
+                    f"the formula lets a term vary by {name} twice; (x | {name}) includes an "
+                    f"intercept, and (0 + x | {name}) does not"
+                )
+            levels = self.levels[group_column(name, self.levels)]
+            centre, scale = self.extras[f"z{g}"]
+            groupings.append(Grouping(name, levels, tuple(names), tuple(blocks), centre, scale))
+        return tuple(groupings)
+
+    @property
+    def _kept(self) -> slice | Array:
+        return self.extras["kept"] > 0 if "kept" in self.extras else slice(None)
+
+    @cached_property
+    def _fixed(self) -> list[Coded]:
+        return self._coded(self.formula.fixed)
+
+    @cached_property
+    def _varying(self) -> dict[str, list[tuple[list[Coded], bool]]]:
+        varying: dict[str, list] = {name: [] for name in self.formula.groupings}
+        for part in self.formula.varying:
+            varying[":".join(part.grouping)].append((self._coded(part.terms), part.is_correlated))
+        return varying
+
+    def _label_column(self, factor: Expression) -> str | None:
+        """The column of codes, if the factor is categorical."""
+        if is_labelled(factor):
+            return group_column(names_in(factor)[0], self.levels)
+        return factor.name if isinstance(factor, Name) and factor.name in self.levels else None
+
+    def _coded(self, terms: Sequence[Term]) -> list[Coded]:
+        """A factor loses its first label if an earlier term spans the rest of its own."""
+        earlier: dict[frozenset, list[set]] = {}
+        coded = []
+        for term in terms:
+            labelled = set(filter(self._label_column, term))
+            peers = earlier.setdefault(frozenset(term) - labelled, [])
+            spanned = {f for f in labelled if any(labelled - {f} <= peer for peer in peers)}
+            coded.append(tuple((factor, int(factor in spanned)) for factor in term))
+            peers.append(labelled)
+        return coded
+
+    def _factor_names(self, factor: Expression, skipped: int) -> list[str]:
+        if column := self._label_column(factor):
+            if len(labels := self.levels[column]) == skipped:
+                raise InputError(f"{factor} is always {labels[0]!r}: leave it out of the formula")
+            return [f"{factor}{label}" for label in labels[skipped:]]
+        if isinstance(factor, Call) and factor.function == "poly":
+            return [f"{factor}{k + 1}" for k in range(polynomial_degree(factor))]
+        return [str(factor)]
+
+    def _names(self, terms: Sequence[Coded]) -> list[str]:
+        # As in R, the first factor varies fastest.
+        factors = ([self._factor_names(*factor) for factor in reversed(term)] for term in terms)
+        return [":".join(name[::-1]) or INTERCEPT for parts in factors for name in product(*parts)]
+
+    def _require_small(self, data: Data) -> None:
+        random = (t for parts in self._varying.values() for terms, _ in parts for t in terms)
+        widths = {
+            term: math.prod(len(self._factor_names(*factor)) for factor in term)
+            for term in (*self._fixed, *random)
+        }
+        allowed = max(min(MOST_COLUMNS, MOST_CELLS // len(data)), 2 * len(data.columns))
+        if (width := sum(widths.values())) > allowed:
+            widest = ":".join(str(factor) for factor, _ in max(widths, key=widths.__getitem__))
+            raise InputError(
+                f"the formula expands to {width:,} columns, and the limit for {len(data):,} rows "
+                f"is {allowed:,}; the widest term is {widest}"
+            )
+
+    def _evaluator(self, data: Data, rows: slice | Array) -> Evaluator:
+        stored = (self.extras.get(f"transform{i}") for i in range(len(self.formula.learned)))
+        pairs = zip(self.formula.learned, stored, strict=True)
+        constants = {call: array for call, array in pairs if array is not None}
+        cells = dict(zip(data.columns, data.cells(rows), strict=True))
+        return Evaluator(cells, data.frequencies(rows), constants)
+
+    def _matrices(self, data: Data, rows: slice | Array, evaluate: Evaluator) -> Matrices:
+        formula, cells, n = self.formula, evaluate.cells, len(evaluate.weights)
+
+        def values(expression: Expression) -> Array:
+            result = evaluate(expression)
+            if isinstance(expression, Call) and not np.isfinite(result).all():
+                _require_gaps(data, rows, expression, result)
+            return result
+
+        def columns(term: Coded) -> Array:
+            block = np.ones((1, n))
+            for position, (factor, skipped) in enumerate(term):
+                if name := self._label_column(factor):
+                    codes = np.arange(skipped, len(self.levels[name]))[:, None]
+                    own = (cells[name] == codes) + 0 * cells[name]
+                else:
+                    own = np.atleast_2d(values(factor))
+                block = (own[:, None] * block).reshape(-1, n) if position else own
+            return block
+
+        def matrix(terms: Iterable[Coded]) -> Array:
+            return np.concatenate([np.empty((0, n)), *map(columns, terms)])
+
+        varying = self._varying
+        return Matrices(
+            x=matrix(self._fixed)[self._kept].T,
+            y=values(formula.response),
+            trials=np.ones(n) if formula.trials is None else values(formula.trials),
+            offset=sum(map(values, formula.offsets), np.zeros(n)),
+            weights=evaluate.weights,
+            z=tuple(matrix(t for terms, _ in own for t in terms).T for own in varying.values()),
+            groups=tuple(cells[group_column(name, cells)].astype(np.intp) for name in varying),
+        )
+
+
+def _require_gaps(data: Data, rows: slice | Array, expression: Call, result: Array) -> None:
+    """Refuse a value that is not finite, unless an empty cell caused it."""
+    positions = [data.columns.index(name) for name in names_in(expression)]
+    has_gap = np.isnan(data.values[rows][:, positions]).any(axis=1)
+    if (bad := ~np.isfinite(np.atleast_2d(result)).all(axis=0) & ~has_gap).any():
+        row = np.arange(len(data))[rows][bad.argmax()]
+        raise data.cell_error(row, (positions or [0])[0], f"{expression} must be a finite number")
+
+
+def _moments(columns: Array, weights: Array) -> Array:
+    """(2, columns): means and sds, taken about the first row so that no digits cancel."""
+    shares, centred = weights / weights.sum(), columns - columns[0]
+    centred -= (shift := shares @ centred)
+    return np.array([columns[0] + shift, np.sqrt(shares @ np.square(centred, out=centred))])
+
+
+def independent_columns(x: Array, weights: Array, moments: Array, has_intercept: bool) -> Array:
+    """Which columns are not combinations of earlier ones, whatever their units and origin."""
+    centre, scale = moments
+    origin = np.where(np.arange(len(centre)) > 0, centre, 0) * has_intercept
+    size = np.hypot(centre - origin, scale)
+    unit = (x - origin) / np.where(size > 0, size, 1) * np.sqrt(weights / weights.sum())[:, None]
+    if np.linalg.eigvalsh(unit.T @ unit)[0] > 1e-8:
+        return np.ones(len(centre), dtype=bool)
+    # Without an intercept nothing is centred, so a real difference can be a tiny part of a column.
+    tolerance = 1e-7 if has_intercept else 1e-11
+    rest, kept = np.linalg.qr(unit, mode="r"), np.zeros(len(centre), dtype=bool)
+    for j in range(len(centre)):
+        if (length := np.linalg.norm(rest[:, j])) > tolerance:
+            kept[j], direction = True, rest[:, j] / length
+            rest[:, j:] -= np.outer(direction, direction @ rest[:, j:])
+    return kept

@@ -1,0 +1,257 @@
+"""The columns that a formula uses, as `Data`: numbers as they are, labels and groups as codes."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.data.cells import LARGEST_EXACT_INTEGER, TRUTH, to_number
+from emvb.data.choice import default_columns
+from emvb.data.columns import Column, Table, listing
+from emvb.data.encoding import Encoded, encode, numbers
+from emvb.data.expressions import Name, names_in
+from emvb.data.formula import Formula, is_labelled, label_column
+from emvb.data.roles import grouped, role_column, to_weights
+from emvb.data.sources import to_table
+from emvb.data.table import Data
+from emvb.data.values import is_instance
+from emvb.errors import InputError
+
+type Levels = Mapping[str, tuple[str, ...]]
+
+
+def read_training(
+    source: Any,
+    formula_for: Callable[[Sequence[str]], Formula],
+    weights: Any = None,
+    binomial: bool = False,
+) -> Data:
+    """The rows that are complete and have weight, with those of each group together.
+
+    Args:
+        formula_for: Gives the formula, from the columns that "." may stand for.
+        binomial: Whether the response may be two labels, of which the second is a success.
+    """
+    table = to_table(source).without_spacers()
+    formula, notes = formula_for(()), list(table.notes)
+    weights = table.name_of(weights) if type(weights) is int else weights
+    if formula.has_dot:
+        taken = {*formula.variables, *[weights] * isinstance(weights, str)}
+        others, left_out = _other_columns(table, taken)
+        formula = formula_for([c for c in table.names if c in others or c in formula.variables])
+        notes += left_out
+    if isinstance(weights, str) and formula.trials == Name(weights):
+        raise InputError(f"column {weights!r} gives the trials, so leave it out of the weights")
+
+    encoded = _encode(table, formula, _declared_labels(source), binomial)
+    data = _assemble(table, source, encoded, weights, notes)
+    if (incomplete := np.isnan(data.values).any(axis=1)).any():
+        gaps = listing([name for name in formula.variables if np.isnan(encoded[name].values).any()])
+        if incomplete.all():
+            raise InputError(f"no row is complete: every one has an empty cell among {gaps}")
+        note = f"left out {incomplete.sum()} row(s) with an empty cell in {gaps}"
+        dropped = sum(int(np.isnan(encoded[name].values).sum()) for name in formula.variables)
+        data = replace(data, notes=(*data.notes, note), dropped_cells=dropped)
+    if not (kept := ~incomplete & (data.frequencies() > 0)).all():
+        if not kept.any():
+            raise InputError("every complete row has weight zero, so there is nothing to fit")
+        data = _without_unused_levels(data.take(kept), formula.outcomes)
+    return _gathered(data, formula)
+
+
+def read_new(
+    source: Any, formula: Formula, columns: Sequence[str], levels: Levels, weights: Any = None
+) -> Data:
+    """Every row of new data, coded like the training data's `columns` and `levels`.
+
+    The response may be absent, and is then NaN. Groups that training did not see are numbered
+    after those that it did, and a row without a group is a new group of its own.
+    """
+    table = to_table(source)
+    needed, notes = names_in(*formula.factors, *formula.offsets), list(table.notes)
+    predictors = {*needed, *formula.outcomes}
+    encoded: dict[str, Encoded] = {}
+    for name in formula.variables:
+        if name not in table.positions and name not in needed:
+            encoded[name] = Encoded(np.full(len(table), np.nan), levels.get(name, ()))
+            if name not in predictors:
+                notes.append(f"there is no column {name!r}, so every row is from a new group")
+        elif name in levels:
+            encoded[name] = _labels_like(table[name], levels[name], name not in predictors)
+        else:
+            encoded[name] = Encoded(numbers(table[name], table.decimal))
+        if (twin := label_column(name)) in columns:
+            is_open = not any(is_labelled(f) and name in names_in(f) for f in formula.factors)
+            encoded[twin] = _labels_like(table[name], levels[twin], is_open)
+    for name, parts in formula.groupings.items():
+        if len(parts) > 1:
+            encoded[name] = _combined([_as_labels(encoded, part) for part in parts], levels[name])
+    for name in formula.groupings:
+        name = group_column(name, encoded)
+        encoded[name] = _with_own_groups(encoded[name])
+    ordered = {name: encoded[name] for name in columns}
+    return _gathered(_assemble(table, source, ordered, weights, notes), formula)
+
+
+def group_column(name: str, columns: Collection[str]) -> str:
+    """Which of the columns holds the codes of a grouping or of factor(name)."""
+    return label_column(name) if label_column(name) in columns else name
+
+
+def _other_columns(table: Table, taken: Collection[str]) -> tuple[set[str], list[str]]:
+    """What "." stands for: identifiers and dates are left out, with a note."""
+    if set(table.names) <= set(taken):
+        return set(), []
+    kept, notes = default_columns(table, taken, text=table.names)
+    remedy = "; to include it, name it in the formula"
+    left_out = [note.split("; ")[0] + remedy for note in notes if note.startswith("left out")]
+    return {column.name for column in kept}, left_out
+
+
+def _declared_labels(source: Any) -> Collection[str]:
+    """The columns that are categorical by type, even if their labels are numbers."""
+    if is_instance(source, "pandas", "DataFrame"):
+        return {str(name) for name, dtype in source.dtypes.items() if dtype.name == "category"}
+    return source.levels if isinstance(source, Data) else ()
+
+
+def _encode(
+    table: Table, formula: Formula, declared: Collection[str], binomial: bool
+) -> dict[str, Encoded]:
+    numeric = names_in(*formula.numeric)
+    labelled = {*names_in(*filter(is_labelled, formula.factors))}
+    labelled |= {name for names in formula.groupings.values() for name in names}
+    computed = [part for part in formula.numeric if not isinstance(part, Name)]
+    response = None if binomial and formula.trials is None else formula.response
+    never_text = names_in(*computed, *formula.offsets, formula.trials, response)
+
+    encoded = {}
+    for name in formula.variables:
+        column = table[name]
+        if column.is_empty:
+            raise InputError(f"column {name!r} is empty: leave it out of the formula")
+        if name in never_text or (name in numeric and column.is_dates):
+            encoded[name] = Encoded(_numbers(column, table.decimal))
+        elif name in numeric and name not in declared:
+            encoded[name] = encode(table, column, may_be_text=True)
+        else:
+            encoded[name] = _labels(column)
+        if name in labelled and not encoded[name].levels:
+            encoded[label_column(name)] = _labels(column)
+    for name, parts in formula.groupings.items():
+        if len(parts) > 1:
+            encoded[name] = _combined([_as_labels(encoded, part) for part in parts], ())
+    if isinstance(formula.response, Name) and len(encoded[formula.response.name].levels) > 2:
+        labels = listing(encoded[formula.response.name].levels)
+        raise InputError(f"the response must have two labels, but {formula.response} has {labels}")
+    return encoded
+
+
+def _numbers(column: Column, decimal: str | None) -> Array:
+    column = column.parsed(decimal)
+    if not (column.is_numeric or column.is_dates or column.is_mostly_numbers):
+        raise column.error(column.first_unreadable(decimal) or 0, "the formula needs numbers there")
+    return numbers(column, decimal)
+
+
+def _labels(column: Column) -> Encoded:
+    """Whole numbers keep their order, and have one spelling whatever their source."""
+    is_plain = column.is_whole and not (np.abs(column.cells) >= LARGEST_EXACT_INTEGER).any()
+    codes, distinct = (column if is_plain else column.as_written()).coded
+    levels = map(str, map(int, distinct) if is_plain else distinct)
+    return Encoded(np.where(codes < 0, np.nan, codes), tuple(levels))
+
+
+def _labels_like(column: Column, known: tuple[str, ...], is_open: bool) -> Encoded:
+    own = _labels(column)
+    if column.is_numeric and not set(own.levels) <= set(known):
+        # A file that holds only the labels 01 and 02 of "01", "02", "other" is read as numbers.
+        spelling = {TRUTH.get(label.lower(), to_number(label)): label for label in known}
+        exact = (label if len(label) > 15 else float(label) for label in own.levels)
+        names = (spelling.get(key, old) for key, old in zip(exact, own.levels, strict=True))  # type: ignore[arg-type]
+        own = replace(own, levels=tuple(names))
+    matched = _renumbered(own, known)
+    if not is_open and len(matched.levels) > len(known):
+        row = int((matched.values >= len(known)).argmax())
+        raise column.error(row, f"the model knows only the labels {listing(known)}")
+    return matched
+
+
+def _renumbered(own: Encoded, known: tuple[str, ...]) -> Encoded:
+    """Codes into the known labels, which any others follow."""
+    index = {label: code for code, label in enumerate(dict.fromkeys((*known, *own.levels)))}
+    codes = np.array([*map(index.__getitem__, own.levels), np.nan])
+    return Encoded(codes[np.nan_to_num(own.values, nan=-1).astype(np.intp)], tuple(index))
+
+
+def _as_labels(encoded: Mapping[str, Encoded], name: str) -> Encoded:
+    return encoded[group_column(name, encoded)]
+
+
+def _combined(parts: Sequence[Encoded], known: tuple[str, ...]) -> Encoded:
+    """The combinations of labels that occur."""
+    whole, *others = parts
+    for part in others:
+        size = len(part.levels)
+        codes, pairs = Column("", whole.values * size + part.values).coded
+        # Escaping keeps ("a:b", "c") and ("a", "b:c") apart.
+        right = [label.replace(":", r"\:") for label in part.levels]
+        labels = (f"{whole.levels[int(pair // size)]}:{right[int(pair % size)]}" for pair in pairs)
+        whole = Encoded(np.where(codes < 0, np.nan, codes), tuple(labels))
+    return _renumbered(whole, known) if known else whole
+
+
+def _with_own_groups(groups: Encoded) -> Encoded:
+    rows = np.flatnonzero(np.isnan(groups.values))
+    values = groups.values.copy()
+    values[rows] = len(groups.levels) + np.arange(len(rows))
+    return Encoded(values, (*groups.levels, *(f"(row {row + 1})" for row in rows)))
+
+
+def _assemble(
+    table: Table, source: Any, encoded: Mapping[str, Encoded], weights: Any, notes: Sequence[str]
+) -> Data:
+    data = Data(
+        values=np.array([part.values for part in encoded.values()], dtype=np.float64).T,
+        columns=tuple(encoded),
+        levels={name: part.levels for name, part in encoded.items() if part.levels},
+        notes=(*notes, *(note for part in encoded.values() for note in part.notes)),
+    )
+    if isinstance(source, Data):
+        kept = {key: getattr(source, key) for key in ("weights", "source_rows", "dropped_cells")}
+        data = replace(data, **kept)
+    if weights is not None:
+        column = role_column(table, weights, "weights")
+        data = replace(data, weights=to_weights(column, table.decimal))
+    if (infinite := np.isinf(data.values)).any():
+        row, position = np.argwhere(infinite)[0]
+        raise data.cell_error(row, position, "values must be finite or missing")
+    return data
+
+
+def _without_unused_levels(data: Data, outcomes: Collection[str]) -> Data:
+    values, levels = data.values.copy(), dict(data.levels)
+    for name in levels.keys() - outcomes:
+        position = data.columns.index(name)
+        used, values[:, position] = np.unique(values[:, position], return_inverse=True)
+        levels[name] = tuple(levels[name][int(code)] for code in used)
+    return replace(data, values=values, levels=levels)
+
+
+def is_nested(inner: Array, outer: Array) -> bool:
+    """Whether each inner group lies within one outer group, from the rows' integer codes."""
+    parents = np.empty(inner.max() + 1, dtype=outer.dtype)
+    parents[inner] = outer
+    return bool((parents[inner] == outer).all())
+
+
+def _gathered(data: Data, formula: Formula) -> Data:
+    """The rows gathered by the grouping that all the others nest in, or else by the first."""
+    if not formula.groupings:
+        return data
+    positions = [data.columns.index(group_column(name, data.columns)) for name in formula.groupings]
+    codes = [data.values[:, position].astype(np.intp) for position in positions]
+    outermost = (a for a in codes if all(a is b or is_nested(b, a) for b in codes))
+    return grouped(data, next(outermost, codes[0]))
