@@ -1,0 +1,176 @@
+"""E-steps of latent Dirichlet allocation with the proportions integrated out.
+
+A document's topics are then draws from a Pólya urn: after i words, of which n_j came from topic
+j, the next comes from j with probability (α + n_j) / (k α + i). Document d owns the entries
+`starts[d]:starts[d + 1]` of `tokens`, one for each word said. The other arguments and the results
+are those of `kernels.topics`.
+"""
+
+from functools import lru_cache
+from math import comb, lgamma
+
+import numpy as np
+
+from emvb.arrays import Array, Rng
+from emvb.kernels.simd import kernel
+
+# Less probable states are dropped, which keeps denormals out and the backward pass finite.
+_NEGLIGIBLE = 1e-200
+_BURN_IN = 20
+
+
+@lru_cache(maxsize=2)
+def count_vectors(k: int, longest: int) -> tuple[Array, Array, Array]:
+    """Number the ways to share up to `longest` words among k topics.
+
+    A state is the first k − 1 counts. In the combinatorial number system, those that i words can
+    reach come first, so one table serves every step.
+
+    Returns:
+        sizes: (longest + 1,) how many states i words can reach.
+        counts: (states, k), of which the last column is short by the number of words so far.
+        successors: (states, k) the state after one more word from each topic.
+    """
+    ranks = np.array([[comb(s + m, m + 1) for s in range(longest + 2)] for m in range(k - 1)])
+    sums = np.zeros((1, 0), dtype=np.int32)
+    for m in range(k - 1):
+        # The running sums that end in s extend the first C(s + m, m) of the shorter ones.
+        reach = [comb(s + m, m) for s in range(longest + 1)]
+        last = np.repeat(np.arange(longest + 1, dtype=np.int32), reach)
+        sums = np.column_stack([np.concatenate([sums[:size] for size in reach]), last])
+    successors = np.empty((len(sums), k), dtype=np.int32)
+    successors[:, -1] = np.arange(len(sums))
+    for m in reversed(range(k - 1)):
+        successors[:, m] = successors[:, m + 1] + np.diff(ranks[m])[sums[:, m]]
+    sizes = np.array([comb(i + k - 1, k - 1) for i in range(longest + 1)])
+    return sizes, np.diff(sums, prepend=0, append=0).astype(np.int32), successors
+
+
+@kernel
+def count_recursion(
+    odds: Array,
+    starts: Array,
+    tokens: Array,
+    copies: Array,
+    alpha: float,
+    uses: Array,
+    states: tuple[Array, Array, Array],
+) -> tuple[Array, Array]:
+    """Forward-backward over `count_vectors`: 2 k C(length + k, k) steps for a document.
+
+    The order of the tokens changes nothing but the scaling, for which every stretch of them
+    should resemble the whole document.
+    """
+    sizes, counts, successors = states
+    batch, _, k = odds.shape
+    offsets = np.zeros(len(sizes) + 1, dtype=np.int64)
+    for i in range(len(sizes)):
+        offsets[i + 1] = offsets[i] + sizes[i]
+    forward, backward = np.empty(offsets[-1]), np.empty((2, sizes[-1]))
+    scales, base, shares = np.empty(len(sizes)), np.full(k, alpha), np.empty(k)
+    bounds, expected = np.zeros((batch, len(copies))), np.zeros(odds.shape)
+    for s in range(batch):
+        for d in range(len(copies)):
+            length = starts[d + 1] - starts[d]
+            forward[0] = 1.0
+            for i in range(length):
+                word, here, after = tokens[starts[d] + i], offsets[i], offsets[i + 1]
+                base[k - 1], mass = alpha + i, 0.0
+                for state in range(sizes[i + 1]):
+                    forward[after + state] = 0.0
+                for j in range(k):
+                    for state in range(sizes[i]):
+                        flow = forward[here + state] * (base[j] + counts[state, j])
+                        forward[after + successors[state, j]] += flow * odds[s, word, j]
+                for state in range(sizes[i + 1]):
+                    mass += forward[after + state]
+                scales[i] = 1 / mass
+                for state in range(sizes[i + 1]):
+                    value = forward[after + state] * scales[i]
+                    forward[after + state] = 0.0 if value < _NEGLIGIBLE else value
+                bounds[s, d] += np.log(mass / (k * alpha + i))
+            for state in range(sizes[length]):
+                backward[length % 2, state] = 1.0
+            for j in range(k):
+                uses[s, d, j] = 0.0
+            for i in range(length - 1, -1, -1):
+                word, now = tokens[starts[d] + i], i % 2
+                base[k - 1] = alpha + i
+                for j in range(k):
+                    shares[j] = 0.0
+                for state in range(sizes[i]):
+                    ahead, past = 0.0, forward[offsets[i] + state] * scales[i]
+                    if past != 0:
+                        for j in range(k):
+                            flow = (base[j] + counts[state, j]) * odds[s, word, j]
+                            flow *= backward[1 - now, successors[state, j]]
+                            shares[j] += past * flow
+                            ahead += flow
+                    backward[now, state] = ahead * scales[i]
+                for j in range(k):
+                    uses[s, d, j] += shares[j]
+                    expected[s, word, j] += copies[d] * shares[j]
+    return bounds, expected
+
+
+@kernel
+def gibbs(
+    odds: Array,
+    starts: Array,
+    tokens: Array,
+    copies: Array,
+    alpha: float,
+    uses: Array,
+    labels: Array,
+    sweeps: int,
+    rng: Rng,
+) -> tuple[Array, Array]:
+    """Redraw each word's topic given the others, and average the probabilities over `sweeps`.
+
+    `labels` (batch, tokens) holds the chains: topics counted from 1, or 0 before the first draw.
+    In place of a bound stands the mean of ln p(words, topics), with `odds` for probabilities.
+    """
+    batch, _, k = odds.shape
+    totals, expected = np.zeros((batch, len(copies))), np.zeros(odds.shape)
+    held, shares = np.empty(k), np.empty(k)
+    for s in range(batch):
+        for d in range(len(copies)):
+            first, last = starts[d], starts[d + 1]
+            if first == last:
+                continue
+            for j in range(k):
+                held[j], uses[s, d, j] = alpha, 0.0
+            for t in range(first, last):
+                if labels[s, t] > 0:
+                    held[int(labels[s, t]) - 1] += 1
+            joint = 0.0
+            for sweep in range(0 if labels[s, first] > 0 else -_BURN_IN, sweeps):
+                product = 1.0
+                for t in range(first, last):
+                    word, mass = tokens[t], 0.0
+                    if labels[s, t] > 0:
+                        held[int(labels[s, t]) - 1] -= 1
+                    for j in range(k):
+                        shares[j] = held[j] * odds[s, word, j]
+                        mass += shares[j]
+                    target, topic = rng.random() * mass, 0
+                    for j in range(k - 1):
+                        target -= shares[j]
+                        topic += target >= 0
+                    labels[s, t] = topic + 1
+                    held[topic] += 1
+                    if sweep >= 0:
+                        scale = 1 / (mass * sweeps)
+                        for j in range(k):
+                            uses[s, d, j] += shares[j] * scale
+                            expected[s, word, j] += copies[d] * shares[j] * scale
+                        product *= odds[s, word, topic]
+                        if product < _NEGLIGIBLE:
+                            joint, product = joint + np.log(product), 1.0
+                if sweep >= 0:
+                    joint += np.log(product)
+                    for j in range(k):
+                        joint += lgamma(held[j])
+            constant = lgamma(k * alpha) - lgamma(k * alpha + last - first) - k * lgamma(alpha)
+            totals[s, d] = joint / sweeps + constant
+    return totals, expected
