@@ -1,0 +1,10 @@
+from .experiment import Experiment as Experiment
+from .page import Page as Page
+from .results import Results as Results
+from .running import run as run
+from .running import run_all as run_all
+from .summaries import Estimate as Estimate
+from .summaries import average as average
+from .summaries import averages as averages
+from .summaries import curves as curves
+from .summaries import share as share
