@@ -36,3 +36,15 @@ from .results.storage import load as load
 from .selection import select as select
 from .stepwise import EM as EM
 from .tractability import explain as explain
+from .models.factorial import FactorialHMM as FactorialHMM
+from .models.factors import PPCA as PPCA
+from .models.factors import FactorAnalysis as FactorAnalysis
+from .models.irt import IRT as IRT
+from .models.mixed import Mixed as Mixed
+from .models.regression import Regression as Regression
+from .models.state_space import LocalLevel as LocalLevel
+from .models.state_space import StateSpace as StateSpace
+from .models.topics import LDA as LDA
+from .ppl.user import from_pymc as from_pymc
+from .runner import Experiment as Experiment
+from .runner import run as run

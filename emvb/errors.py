@@ -16,7 +16,7 @@ class EmvbWarning(UserWarning):
     """Something about a result that its reader should know."""
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """An error as a message for a result. One that is not about the input names its type."""
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 

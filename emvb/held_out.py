@@ -22,7 +22,6 @@ from emvb.frozen import plain
 from emvb.inference.loop import MAX_ITER
 from emvb.inference.sweep import numerics
 from emvb.methods import METHODS
-from emvb.models.hmm import edges_of
 from emvb.problem import Problem
 from emvb.progress import steps
 from emvb.protocols import Fold
@@ -133,6 +132,11 @@ class HeldOut:
         return plain({name: getattr(self, name) for name in names})
 
 
+def require_folds(folds: Any) -> int:
+    """A number of folds, where 0 asks for none."""
+    return 0 if folds == 0 else require_count("folds", folds, least=2, most=MOST_FOLDS)
+
+
 def held_out(
     problem: Problem,
     methods: Sequence[str],
@@ -143,12 +147,11 @@ def held_out(
     progress: bool = False,
 ) -> HeldOut | None:
     """Refit each method on each fold and score the rest. None if the data are too few to split."""
-    folds = require_count("folds", folds, least=2, most=MOST_FOLDS)
-    structure, data, rng = problem.model.structure, problem.data, options.rng()
+    layout, data, rng = problem.model.layout, problem.data, options.rng()
     if len(data) > most_rows:
-        data = structure.subsample(data, most_rows, rng)
+        data = layout.subsample(data, most_rows, rng)
     # From here on, `source_rows` says where in `data` a fold's rows came from.
-    splits = structure.folds(data := replace(data, source_rows=None), folds, rng)
+    splits = layout.folds(data := replace(data, source_rows=None), folds, rng)
     if not splits:
         return None
 
@@ -159,14 +162,8 @@ def held_out(
         outcomes[method].append(_predict(trained[index], splits[index], method, options))
 
     weights = np.concatenate([fold.weights[fold.weights > 0] for fold in splits])
-    batches = _batches(data, splits) if problem.model.sequential else np.arange(len(weights))
+    batches, scheme = layout.batches(data, splits), layout.scheme(len(splits))
     scores = {method: _score(own, weights, batches) for method, own in outcomes.items()}
-    scheme = (
-        f"the later half of each sequence, in {len(splits)} blocks, each forecast one step ahead "
-        "by a fit to the rows before it"
-        if problem.model.sequential
-        else f"{len(splits)}-fold cross-validation"
-    )
     notes = _notes(problem, data, methods, options)
     return HeldOut(scores, float(weights.sum()), len(splits), scheme, notes)
 
@@ -186,7 +183,7 @@ def _predict(train: Problem, fold: Fold, method: str, options: Options) -> _Outc
         if not fit.usable:
             return _Outcome(unscored, fit.timings.fit, f"not scored: the fit is {fit.status}")
         with numerics():
-            densities = fit.predictor.scores(fold.scored)[0][held]
+            densities = fit.predictor.score(fold.scored)[held]
     except Exception as error:  # One fold must not cost the others, or the fits already made.
         return _Outcome(unscored, trouble=f"not scored: {describe(error)}")
     trouble = "scored before the fit had converged" if fit.status == MAX_ITER else ""
@@ -198,7 +195,7 @@ def _fold_options(options: Options, method: str) -> Options:
         options = replace(options, init=None, restarts=None)
     if method == "nuts" and options.draws > _SHORT_NUTS["draws"]:
         options = replace(options, **_SHORT_NUTS)
-    if METHODS[method].role is None:
+    if METHODS[method].role is None or method == "mcem":
         options = replace(
             options, tol=max(options.tol or 0.0, _ROUGH_ADVI), budget=options.budget / 8
         )
@@ -215,14 +212,6 @@ def _score(outcomes: list[_Outcome], weights: Array, batches: Array) -> Score:
     if score.impossible:
         notes.append(f"{score.impossible:,.10g} held-out observation(s) were given probability 0")
     return replace(score, notes=tuple(notes))
-
-
-def _batches(data: Data, splits: list[Fold]) -> Array:
-    """Stretches of about √(held-out rows) steps, none of which spans two sequences."""
-    rows = np.concatenate([np.asarray(f.scored.source_rows)[f.weights > 0] for f in splits])
-    edges, length = edges_of(data), math.isqrt(len(rows))
-    ends = edges[np.searchsorted(edges, rows, side="right")]
-    return ends - 1 - (ends - 1 - rows) // length * length
 
 
 def _total(values: Array, weights: Array, batches: Array) -> Total:

@@ -8,24 +8,30 @@ from zlib import crc32
 
 import numpy as np
 
-from emvb.arrays import Array
 from emvb.data import Data
 from emvb.data.profile import Profile
+from emvb.elimination import Route
 from emvb.errors import InputError, require_count, require_keywords
 from emvb.inference.density import Density
 from emvb.inference.sweep import Sweep, numerics
+from emvb.joint import Joint
 from emvb.models import Model, Spec
-from emvb.models.joint import Joint
 from emvb.priors import Role
+from emvb.protocols import EXACT
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Default priors are resolved here, on these rows alone, so every method gets the same ones."""
+    """Default priors are resolved here, on these rows alone, so every method gets the same ones.
+
+    Attributes:
+        lifted: Whether latent variables that are not summed out count among the blocks.
+    """
 
     spec: Spec
     data: Data
     threads: int | None = None
+    lifted: bool = False
     _joints: dict[Role, Joint] = field(default_factory=dict, init=False, repr=False)
     _sweeps: dict[Role, Sweep] = field(default_factory=dict, init=False, repr=False)
 
@@ -65,14 +71,11 @@ class Problem:
         """The same problem with more blocks fixed."""
         return self.with_model(self.model.holding(values)) if values else self
 
-    def _transform(self, cells: Array) -> Array:
-        return self.model.family.transform(cells, self.data.columns)
-
     @cached_property
     @numerics()
     def _moments(self) -> Profile:
         """As much of the profile as a fit needs if it ignores the prior."""
-        profile = Profile.of(self.data, self._transform)
+        profile = self.model.profile(self.data)
         for name, mean, variance in zip(
             profile.columns, profile.mean, profile.variance, strict=True
         ):
@@ -85,13 +88,8 @@ class Problem:
     @cached_property
     @numerics()
     def profile(self) -> Profile:
-        """All that the family's default priors are built from."""
-        family, profile, d = self.model.family, self._moments, len(self.data.columns)
-        if not family.domain.discrete:
-            profile = profile.with_quantiles(self.data, self._transform)
-        if family.size(d) > d:
-            profile = profile.with_correlation(self.data, self._transform)
-        return profile
+        """All that the default priors are built from."""
+        return self.model.refine(self._moments, self.data)
 
     @cached_property
     def fingerprint(self) -> tuple[Any, ...]:
@@ -111,24 +109,54 @@ class Problem:
     @cached_property
     def condensed(self) -> Data:
         """The data with repeated rows tallied, where that is possible and pays."""
-        discrete = self.model.family.domain.discrete
-        return self.model.structure.condense(self.data) if discrete else self.data
+        with numerics():
+            return self.model.condense(self.data)
+
+    @cached_property
+    @numerics()
+    def route(self) -> Route:
+        """The exact route to p(z | x; θ)."""
+        joint = self.joint(Role.MAXIMUM)
+        found = joint.route(self.condensed)
+        return found if EXACT in joint.families else replace(found, open=False)
+
+    @property
+    def summable(self) -> bool:
+        """Whether z can be summed out at an affordable cost."""
+        return self.route.affordable
+
+    @cached_property
+    def for_sampling(self) -> "Problem":
+        """The problem whose density ADVI and NUTS work on."""
+        lifts = not self.lifted and self.model.lifts(self.summable)
+        if not lifts:
+            return self
+        lifted = replace(self, lifted=True)
+        vars(lifted)["collapsed"] = self
+        return lifted
+
+    @cached_property
+    def collapsed(self) -> "Problem":
+        """The problem with no latent variable among its blocks."""
+        return replace(self, lifted=False) if self.lifted else self
 
     def joint(self, role: Role = Role.MODE) -> Joint:
         """The model with its priors resolved, and `role` for its random blocks."""
         if role not in self._joints:
             profile = self.profile if role.uses_prior else self._moments
-            self._joints[role] = self.model.bind(profile, role, self.labelled)
+            self._joints[role] = self.model.bind(profile, role, self.labelled, self.lifted)
         return self._joints[role]
 
     def sweep(self, role: Role) -> Sweep:
         if role not in self._sweeps:
             joint = self.joint(role)
             with numerics():
-                joint.family.check_estimable(self.data)
+                joint.check_estimable(self.data)
             self._sweeps[role] = Sweep(joint, self.condensed, self.threads)
         return self._sweeps[role]
 
     def density(self, role: Role = Role.MODE) -> Density:
         """The likelihood, times the prior if `role` uses it, in free coordinates."""
+        if not self.summable:
+            raise InputError(f"this needs ln p(x; θ), which would take {self.route.cost}")
         return Density(self.sweep(role))

@@ -1,30 +1,42 @@
-"""Where models and inference meet. Neither package imports the other."""
+"""The values that pass between a model and the inference that runs it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.data import Data
-from emvb.priors import Beliefs, Block
+from emvb.priors import Beliefs, Moments
 
 #: A component with fewer effective rows than this is not in use.
 UNUSED = 0.5
 
+#: The families of q(z) that mean the same in every model. Any other name is a restricted family.
+EXACT, MODE, DRAWS = "exact", "mode", "draws"
+
 
 class Span(NamedTuple):
-    """Consecutive rows that are independent of all others given θ, and where sequences start."""
+    """Consecutive rows that are independent of all others given θ, and where their units start."""
 
     rows: slice
     edges: Array | None = None
 
 
 class Shard(NamedTuple):
-    """A span's rows, encoded, and padded to a whole number of SIMD lanes with rows of no weight."""
+    """A span's rows, in the form that a local step reads.
+
+    Attributes:
+        frequencies: Each row's weight. Rows of no weight may pad it to a whole number of lanes.
+        memory: (batch, `Joint.memory`) what the last local step on these rows left for the next,
+            which overwrites it. It is all NaN for a member of the batch that has had no such step.
+    """
 
     span: Span
     encoded: Any
     frequencies: Array
-    labels: Array | None
+    labels: Array | None = None
+    memory: Any = None
 
     @property
     def size(self) -> int:
@@ -32,22 +44,42 @@ class Shard(NamedTuple):
         return self.span.rows.stop - self.span.rows.start
 
 
+class Q(NamedTuple):
+    """A family of q(z). Under `DRAWS`, each member of a batch averages its own `draws` draws."""
+
+    family: str = EXACT
+    draws: int = 0
+    seed: int = 0
+
+    def rng(self, shard: Shard) -> Rng:
+        """A stream for one shard, which no thread shares."""
+        return np.random.default_rng([self.seed, shard.span.rows.start])
+
+
+EXACT_Q, MODE_Q = Q(EXACT), Q(MODE)
+
+
 class Local(NamedTuple):
     """q(z) for one shard, under each member of a batch of beliefs.
 
     Attributes:
         bound: (batch,) E_q ln p(x, z | θ) + H[q], which is ln p(x; θ) for an exact q and a point θ.
+            Draws have no entropy, so under them it is the average of ln p(x, z | θ).
+        statistics: Computes what the M-step needs: arrays, or plain tuples or dicts of them, that
+            add across shards.
         normalisers: (batch, rows) each row's share of the bound, before its frequency.
-        marginals: (batch, k, rows) frequency × q(z = j).
-        counts: (batch, k) the marginals, summed over rows.
-        statistics: Computes what the M-step needs. The results add across shards.
+        marginals: q(z) in any form that the model's own predictions read. For labels, it is
+            frequency × q(z = j) as (batch, k, rows).
+        counts: (batch, k) the components' effective rows, in a model that has components.
+        latents: Computes the moments (batch, units, b) of the latent variables that a fit keeps.
     """
 
     bound: Array
-    normalisers: Array
-    marginals: Array
-    counts: Array
     statistics: Callable[[], Any]
+    normalisers: Any = None
+    marginals: Any = None
+    counts: Any = None
+    latents: Callable[[], dict[str, Moments]] = dict
 
 
 class Fold(NamedTuple):
@@ -58,55 +90,29 @@ class Fold(NamedTuple):
     weights: Array
 
 
-class Joint(Protocol):
-    """p(x, z, θ) with its priors resolved and a role for each block. It holds no data."""
+class Fitted(Protocol):
+    """What a model's predictions may ask of a fit.
+
+    Attributes:
+        beliefs: A point, VB's posterior (each a batch of one) or a batch of draws.
+        latents: The moments of the latent variables that were kept from training.
+    """
 
     @property
-    def k(self) -> int: ...
+    def beliefs(self) -> Beliefs: ...
 
     @property
-    def blocks(self) -> Mapping[str, Block]: ...
+    def latents(self) -> Beliefs: ...
 
     @property
-    def free(self) -> list[str]:
-        """The blocks that have anything to learn."""
+    def centre(self) -> Beliefs:
+        """One θ in the middle of the beliefs."""
 
-    @property
-    def classes(self) -> list[Array]:
-        """Sets of components that can swap labels without changing the prior or the likelihood."""
+    def draws(self, count: int, rng: Rng) -> Beliefs:
+        """Up to `count` values of θ. A point estimate has only one."""
 
-    @property
-    def width(self) -> int:
-        """How many numbers a shard keeps for each row."""
+    def infer(self, data: Data, beliefs: Beliefs, q: Q = EXACT_Q) -> Iterator[tuple[Shard, Local]]:
+        """The local step on each shard of some rows, with each row counted once."""
 
-    def spans(self, data: Data, rows: int) -> list[Span]:
-        """Cut the data into independent spans of about `rows` rows."""
-
-    def shard(self, data: Data, span: Span) -> Shard: ...
-
-    def local_step(self, beliefs: Beliefs, hard: bool = False) -> Callable[[Shard], Local]:
-        """The E-step: the exact q(z), or a point mass on its mode."""
-
-    def assume(self, beliefs: Beliefs, shard: Shard, marginals: Array) -> tuple[Array, Any]:
-        """For a factorised q (batch, k, rows): Σ q E ln p(x | z, θ), and q's statistics."""
-
-    def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
-        """The M-step."""
-
-    def soften(self, statistics: Any) -> Any:
-        """Statistics for a start: every probability is kept well away from 0."""
-
-    def gradient(self, name: str, statistics: Any, points: Beliefs) -> Array:
-        """The slope of Q + ln prior in one block."""
-
-    def diagnose(self, beliefs: Beliefs, counts: Array) -> list[str]:
-        """For each member of the batch, why it is degenerate, or an empty string."""
-
-    def order(self, beliefs: Beliefs) -> Array:
-        """(batch, k) the components in their standard order."""
-
-    def embed(self, data: Data) -> Array:
-        """Rows as unit-free points (dimensions, rows)."""
-
-    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array | None = None) -> Data:
-        """About `rows` rows that stand for them all, and the `favoured` ones besides."""
+    def average(self, data: Data, scores: Callable[[Beliefs, Shard], Array] | None = None) -> Array:
+        """(rows,) ln E exp(scores) over θ. By default the scores are the exact `normalisers`."""

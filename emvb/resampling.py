@@ -19,10 +19,11 @@ from emvb.inference.relabel import Matcher
 from emvb.inference.search import climb
 from emvb.inference.sweep import Sweep, numerics
 from emvb.methods import METHODS
-from emvb.priors.block import off_the_edge, permuted, public_values
+from emvb.priors.block import off_the_edge, permuted
 from emvb.progress import steps
+from emvb.protocols import DRAWS, EXACT, Q
 from emvb.results import Fit
-from emvb.results.display import places
+from emvb.results.display import Place, is_learned, places
 from emvb.tables import Grid, number
 
 #: With fewer sequences than this, there are too few to resample, and they are simulated instead.
@@ -67,7 +68,7 @@ class Bootstrap:
     def _grid(self) -> Grid:
         errors, ends, rows = self.standard_errors, self.intervals(), []
         for name, block, at in places(self.fit.joint):
-            if block in self.fit.joint.free:
+            if block in errors and is_learned(self.fit.joint, Place(name, block, at)):
                 values = self.fit.parameters[block][at], *(end[at] for end in ends[block])
                 estimate, low, high = (number(value, errors[block][at]) for value in values)
                 rows.append((name, estimate, number(errors[block][at]), low, high))
@@ -97,15 +98,20 @@ def bootstrap(
             resample the rows (for an HMM, whole sequences). By default it resamples, unless there
             are fewer than 20 sequences.
     """
-    if not isinstance(fit, Fit) or METHODS[fit.method].is_bayesian or not fit.usable:
-        raise InputError("bootstrap needs a usable fit by em, map or hard-em")
+    if (
+        not isinstance(fit, Fit)
+        or METHODS[fit.method].is_bayesian
+        or not fit.usable
+        or fit.q_family == DRAWS
+    ):
+        raise InputError("bootstrap needs a usable fit by em, map or hard-em, or by vem")
     replicates, options = (
         require_count("replicates", replicates, least=2),
         Options(seed=seed, tol=1e-5),
     )
     problem, joint, rng = fit.conditional_problem, fit.joint, options.rng()
-    data, hard = problem.data, METHODS[fit.method].hard
-    edges = joint.structure.edges(data)
+    data, q = problem.data, Q(fit.q_family or EXACT)
+    edges = joint.layout.edges(data)
     copies = data.frequencies()[edges[:-1]]
     if (copies % 1).any():
         raise InputError("bootstrap needs whole-number weights, which count repeated observations")
@@ -121,18 +127,16 @@ def bootstrap(
         matcher = Matcher(Sweep(joint, problem.condensed, problem.threads), fit.beliefs)
         for _ in steps(range(replicates), "Bootstrap", progress):
             sweep = Sweep(joint, problem.with_data(renew(rng)).condensed, problem.threads)
-            best = climb(Ascent(sweep, hard), start, stopping)
+            best = climb(Ascent(sweep, q), start, stopping)
             if best.status == CONVERGED:
                 order = matcher.orders(best.beliefs)
-                found.append(
-                    public_values(joint.blocks, permuted(joint.blocks, best.beliefs, order))
-                )
+                found.append(joint.report(permuted(joint.blocks, best.beliefs, order)))
     if len(found) < 2:
         raise InputError("almost every replicate was degenerate; try a smaller k, or map")
     if failures := replicates - len(found):
         message = f"{failures} of {replicates} replicates were degenerate or did not converge"
         warnings.warn(f"{message}, so the errors may be too small", EmvbWarning, stacklevel=2)
-    draws = {name: np.concatenate([each[name] for each in found]) for name in joint.blocks}
+    draws = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
     return Bootstrap(fit, draws, failures, parametric)
 
 
@@ -152,7 +156,7 @@ def _simulator(fit: Fit, data: Data, edges: Array, copies: Array) -> Callable[[R
     rows = np.repeat(edges[units] - np.cumsum(lengths) + lengths, lengths) + np.arange(
         lengths.sum()
     )
-    template = data.unweighted().take(rows, lengths if fit.model.sequential else None)
+    template = data.unweighted().take(rows, None if fit.model.layout.unit == "row" else lengths)
 
     def simulate(rng: Rng) -> Data:
         labels, values = fit.joint.sample(fit.beliefs, lengths, rng, template.values)

@@ -10,9 +10,9 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from emvb.arrays import Array
 from emvb.families import Family
+from emvb.families.keys import family_from_keys
 from emvb.fitting import fit
 from emvb.models import Mixture
-from emvb.models.spec import family_from_keys
 
 __all__ = ["MixtureEstimator"]
 

@@ -16,11 +16,11 @@ from emvb.inference.sweep import Sweep, numerics
 from emvb.kernels.simd import padded
 from emvb.methods import choose
 from emvb.models import Model, Spec
-from emvb.priors import Beliefs
+from emvb.priors import Beliefs, Role
 from emvb.priors.block import guesses, public_values, read_points
 from emvb.priors.distribution import reveal
 from emvb.problem import Problem
-from emvb.protocols import Shard
+from emvb.protocols import EXACT, MODE, Q, Shard
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +72,15 @@ class EM:
     ) -> None:
         problem = model if isinstance(model, Problem) else Problem.of(model, data, **roles)
         chosen = choose(method, problem.model)
-        if chosen.role is None or chosen.is_bayesian:
+        if not problem.joint(Role.MAXIMUM).has_labels:
+            raise InputError("half steps are for models with a label for each row")
+        if chosen.role is None or chosen.is_bayesian or chosen.q not in (EXACT, MODE):
             raise InputError(f"half steps are for em, map and hard-em, not {method}")
         self.data, self._sequential = problem.data, problem.model.sequential
-        self._joint, self._hard = problem.joint(chosen.role), chosen.hard
+        self._joint: Any = problem.joint(chosen.role)
+        self._q = Q(chosen.q)
         with numerics():
-            self._joint.family.check_estimable(self.data)
+            self._joint.check_estimable(self.data)
         self._sweep = Sweep(self._joint, self.data, problem.threads)
         self._every_row = Sweep(self._joint, self.data.unweighted(), problem.threads)
 
@@ -85,14 +88,14 @@ class EM:
     def start(self, seed: int | None = 0) -> Parameters:
         """A θ from a k-means++ partition of the rows."""
         states, rng = States(Ascent(self._sweep)), np.random.default_rng(require_seed(seed))
-        return self._public(states.unpack(Starts(states, rng).fresh(1)))
+        return self._public(states.unpack(Starts.of(states, rng).fresh(1)))
 
     @numerics()
     def e_step(self, theta: Theta) -> Assignment:
         """q(z) = p(z | x; θ); under hard-em, a point mass on its mode."""
         beliefs = self._points(theta)
-        marginals = self._every_row.marginals(beliefs, self._hard)[0].T
-        if not self._sequential or self._hard:
+        marginals = self._every_row.marginals(beliefs, self._q)[0].T
+        if not self._sequential or self._q.family == MODE:
             return marginals
         counts, _ = Ascent(self._sweep).e_step(beliefs).statistics
         # H = ln p(x) − E ln p(x, z), because ln q(z) = ln p(x, z) − ln p(x) for this q.

@@ -77,3 +77,8 @@ class Grid:
         above = "<br>".join(map(escape, self.above))
         notes = "".join(f"<p>{escape(line)}</p>" for line in self._after)
         return f"<div><p>{above}</p>{table}{notes}</div>"
+
+
+def some(names: Sequence[str], most: int = 30) -> str:
+    """The first names, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" * (len(names) > most))

@@ -9,7 +9,7 @@ import pytest
 import emvb
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -23,7 +23,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), names)
     for block in blocks(page, "toml"):
-        assert emvb.Spec.from_keys(tomllib.loads(block)).model.k
+        if "[models." in block:  # An experiment, which the runner's tests run.
+            continue
+        assert emvb.Spec.from_keys(tomllib.loads(block)).model.name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,6 +13,7 @@ from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
 from emvb.kernels.linalg import invert
 from emvb.methods import METHODS, objection
+from emvb.models.labels import LabelJoint
 from emvb.priors import Role
 from emvb.priors.block import off_the_edge
 from emvb.problem import Problem
@@ -24,12 +25,14 @@ _LAPLACE_WORK = 5e9
 
 def approximations(problem: Problem, seed: int | None, em: Fit | None = None) -> list[Rung]:
     """BIC, Laplace and Cheeseman-Stutz, as far as each exists. `em` saves fitting it again."""
-    options, rungs = Options(seed=seed), []
+    options, rungs, problem = Options(seed=seed), [], problem.collapsed
+    if not problem.summable:
+        return []
     if (em := em or _usable(problem, "em", options)) and em.usable and em.bic is not None:
         rungs.append(Rung("BIC", -em.bic / 2, 0.0, APPROXIMATION))
     if mode := _usable(problem, "map", options):
         rungs += _laplace(problem.density(), mode, options.rng())
-        if set(problem.joint().free) <= problem.joint().conjugate(problem.data):
+        if isinstance(joint := problem.joint(), LabelJoint) and joint.is_conjugate(problem.data):
             rungs.append(_cheeseman_stutz(problem, mode))
     return [rung for rung in rungs if np.isfinite(rung.value)]
 
@@ -44,6 +47,8 @@ def _usable(problem: Problem, method: str, options: Options) -> Fit | None:
 
 def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     """A Gaussian at the mode in free coordinates, counted once for each distinct relabelling."""
+    if density.joint.redundant:
+        return []
     if (4 * density.size + 50) * density.sweep.work > _LAPLACE_WORK or density.size > 1000:
         return []
     # The Jacobian keeps this mode off the edges, where MAP's own may lie.
@@ -67,6 +72,7 @@ def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     points = q.sample(512, rng)
     copies, error = mean_and_error(q.log_density(points) - log_symmetrised(q, density, points, rng))
     value = -found.fun - gaussian.log_density(centre[None])[0] + copies
+    value += density.joint.log_copies
     return [Rung("Laplace, with symmetry", float(value), error, APPROXIMATION)]
 
 

@@ -126,7 +126,7 @@ def diagnose(
         evidence: Whether to compute the evidence, or one of the same model and data.
         nuts: Whether to check the standard deviations against NUTS, or a NUTS fit to use.
     """
-    if not isinstance(fit, Fit) or fit.elbo is None or not fit.usable:
+    if not isinstance(fit, Fit) or fit.elbo is None or fit.posterior_sd is None or not fit.usable:
         raise InputError("diagnose needs a usable variational fit: vb, advi or fullrank-advi")
     problem, options = fit.conditional_problem, Options(seed=seed)
     if evidence is True:
@@ -242,6 +242,8 @@ def _climb(
         else:
             total, shape = (Nats(*_sum(truth, replace(b, value=-b.value))) for b in (elbo, best))
     draws = evidence.draws if evidence and evidence.reliable else None
+    if draws and (draws.coordinates.shape[1] != density.size or density.joint.log_copies):
+        draws = None
     rungs += [*upper_estimates(q, density, weights, draws, rng), *extra]
     gap = Gap(factorisation, symmetry, shape, total, log_relabellings(classes), is_listed(classes))
     return Diagnosis(method, target, tuple(rungs), gap, weights.pareto_k, evidence)

@@ -11,7 +11,7 @@ from emvb.errors import InputError
 from emvb.inference.density import Density
 from emvb.inference.gaussian_q import GaussianQ
 from emvb.priors import Beliefs, Point
-from emvb.priors.block import batch_size, draw, guesses, public_values, total_penalty
+from emvb.priors.block import batch_size, draw, guesses, public_values
 from emvb.priors.supports import flatten
 from emvb.results import Fit
 
@@ -100,6 +100,6 @@ def log_joint(density: Density, points: Beliefs) -> Array:
 
     def one(members: Array) -> tuple[Array]:
         some = {name: Point(point.mean[members]) for name, point in points.items()}
-        return (density.sweep.log_likelihood(some) - total_penalty(density.blocks, some),)
+        return (density.sweep.log_likelihood(some) - density.joint.penalty(some),)
 
     return density.sweep.in_pieces(one, np.arange(batch_size(points)))[0]

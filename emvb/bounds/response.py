@@ -48,15 +48,13 @@ def linear_response(fit: Fit, rng: Rng) -> Response | None:
         return None
 
     deviations = {}
-    for name, block in fit.joint.blocks.items():
-        values = flatten(points[name].mean)
+    for name, reported in fit.joint.report(points).items():
+        values = flatten(reported)
         loadings = (values - values.mean(axis=0)).T @ white / len(u)
         # Only the part that is linear in u responds. The rest keeps the variance that q gave it.
         added = (loadings @ covariance * loadings).sum(axis=1) - (loadings**2).sum(axis=1)
         growth = np.nan_to_num(1 + added / values.var(axis=0), nan=1.0)
         own = (fit.posterior_sd or {})[name]
-        deviations[name] = (
-            own * block.support.publish(np.sqrt(growth).reshape(1, *block.support.shape))[0]
-        )
+        deviations[name] = own * np.sqrt(growth).reshape(own.shape)
     shares = 1 / np.linalg.eigvalsh(covariance)
     return Response(deviations, float((shares - 1 - np.log(shares)).sum() / 2))

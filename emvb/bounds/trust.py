@@ -39,7 +39,10 @@ def narrowest(fit: Fit, own: Parameters | None, reference: Parameters | None) ->
     ratios = {
         name: float(own[block][index] / reference[block][index])
         for name, block, index in places(fit.joint)
-        if own[block][index] > 0 and reference[block][index] > 0
+        if block in own
+        and block in reference
+        and own[block][index] > 0
+        and reference[block][index] > 0
     }
     return Narrowest(name := min(ratios, key=ratios.__getitem__), ratios[name]) if ratios else None
 
@@ -172,7 +175,9 @@ def assess(fit: Fit, pareto_k: float, shape: Nats | None, nuts: Fit | None, rng:
             _matched(fit, nuts, v) for v in (nuts.parameters, nuts.posterior_sd or {})
         )
         gaps = [
-            np.abs(fit.parameters[n] - means[n])[sd > 0] / sd[sd > 0] for n, sd in reference.items()
+            np.abs(fit.parameters[n] - means[n])[sd > 0] / sd[sd > 0]
+            for n, sd in reference.items()
+            if n in fit.parameters
         ]
         shift = float(np.fmax.reduce(np.concatenate(gaps), initial=0))
     return Trust(
@@ -196,4 +201,4 @@ def _matched(fit: Fit, other: Fit, values: Parameters) -> Parameters:
     """Arrays of the other fit, with its components in the order of this one's."""
     sweep = fit.conditional_problem.sweep(Role.MODE)
     order = Matcher(sweep, fit.predictor.centre).orders(other.predictor.centre)
-    return {name: fit.joint.blocks[name].permute(v[None], order)[0] for name, v in values.items()}
+    return other.joint.reordered(values, order[0])

@@ -10,6 +10,7 @@ import emvb
 from emvb.cli import options
 from emvb.cli.console import check_destination, reporting, say, show, working
 from emvb.cli.options import PATH, fit_options, given, option, read_data, read_spec
+from emvb.cli.run import run as run_experiments
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -43,7 +44,8 @@ def demo(out: Path, seed: int, threads: int | None) -> None:
     "--method",
     default="em",
     show_default=True,
-    help="em, map, hard-em, vb, advi, fullrank-advi, stock-advi or nuts.",
+    help="em, map, hard-em, least-squares, mcem, vem, vb, advi, fullrank-advi, stock-advi or "
+    "nuts. vem:FAMILY and vb:FAMILY choose the family of q(z).",
 )
 @option("--out", type=PATH, help="Save the fit, as netCDF.")
 @options.search
@@ -77,7 +79,7 @@ def fit(method: str, out: Path | None, init: Path | None, **flags: Any) -> None:
 
 @main.command()
 @options.model
-@option("--methods", help="Separated by commas.  [default: em,vb,advi,fullrank-advi]")
+@option("--methods", help="Separated by commas.  [default: those that suit the model]")
 @option("--out", type=PATH, help="The report's folder.  [default: emvb-report, unless --json]")
 @option("--folds", type=int, help="Held-out folds; 0 for none.  [default: 5]")
 @option("--evidence/--no-evidence", default=None, help="Whether to measure the bounds against it.")
@@ -143,12 +145,15 @@ def evidence(**flags: Any) -> None:
 @options.reading
 @options.run
 def predict(saved: Path, out: Path | None, **flags: Any) -> None:
-    """Give each new row its component, its probabilities and its log density."""
+    """Write a saved fit's predictions for new rows, such as their components and densities."""
     from emvb.data import write_csv
 
     check_destination(out, saved, flags["data"])
     table = emvb.load(saved).predictions(read_data(flags), **given(flags, "sequence", "threads"))
     write_csv(out or sys.stdout, table)
+
+
+main.add_command(run_experiments)
 
 
 def _write_report(result: Any, out: Path | None) -> None:

@@ -38,7 +38,7 @@ search = together(
     option("--restarts", type=int, help="How many starts race.  [default: up to 30]"),
     option("--max-iter", type=int, help="The most steps in one run.  [default: 10000]"),
     option("--tol", type=float, help="The remaining gain, in nats, at which to stop."),
-    option("--budget", type=float, help="The most seconds of one core for an ADVI fit."),
+    option("--budget", type=float, help="The most seconds of one core for ADVI or mcem."),
     option("--accelerate/--no-accelerate", default=None, help="Whether to extrapolate."),
 )
 reading = together(
@@ -51,23 +51,38 @@ reading = together(
     option("--na", multiple=True, help="Another spelling of a missing value. Repeatable."),
 )
 model = together(
-    click.argument("data", type=PATH),
+    click.argument("data", type=PATH, required=False),
     option("--spec", type=PATH, help="A TOML file with any of the keys below. Flags override it."),
-    option("--model", help="mixture, kmeans or hmm.  [default: mixture]"),
+    option(
+        "--model",
+        help="mixture, kmeans, hmm, regression, ppca, factor-analysis, local-level, state-space, "
+        "mixed, irt, factorial-hmm or lda.  [default: mixture]",
+    ),
+    option("--pymc", metavar="FILE.py:NAME", help="Run that file, and use its PyMC model."),
+    option("--latent", help="With --pymc: the latent variables, separated by commas."),
+    option("--formula", help="For regression and mixed, such as 'y ~ x + (x | group)'."),
+    option("--chains", type=int, help="A factorial HMM's number of chains."),
+    option("--precisions", help="For regression: shared, or each for one a weight."),
+    option("--kernel", help="For regression: gaussian, for a kernel on each training point."),
+    option("--width", type=float, help="That kernel's width."),
+    option("--discrimination", help="For irt: each, shared or fixed."),
+    option("--set", "other", multiple=True, metavar="KEY=VALUE", help="Any other key. Repeatable."),
     option(
         "--family",
         help="gaussian, student-t, log-normal, gamma, exponential, poisson, negative-binomial, "
         "bernoulli, binomial, categorical, multinomial or scipy:NAME.  [default: gaussian]",
     ),
-    option("-k", "--k", "k", help="The number of components or states; for select, such as 1..6."),
+    option(
+        "-k", "--k", "k", help="Components, states, factors or topics; for select, such as 1..6."
+    ),
     option("--covariance", help="full, tied, diag or spherical; for select, a list or all."),
-    option("--trials", type=int, help="The binomial's number of trials."),
+    option("--trials", help="The binomial's number of trials; in a mixed model, or their column."),
     option(
         "--part", multiple=True, metavar="FAMILY=COLUMNS", help="Part of a product. Repeatable."
     ),
     option("--columns", help="The observed columns, separated by commas."),
     option("--weights", metavar="COLUMN", help="Each row's frequency."),
-    option("--sequence", metavar="COLUMN", help="Each row's sequence, for an HMM."),
+    option("--sequence", metavar="COLUMN", help="Each row's sequence or document."),
     option("--labels", metavar="COLUMN", help="Each row's component, where it is known."),
     option("--prior", multiple=True, metavar="KEY=VALUE", help="Such as mean=3,70. Repeatable."),
     option("--fixed", multiple=True, metavar="BLOCK=VALUE", help="A block's value. Repeatable."),
@@ -77,7 +92,17 @@ model = together(
     as_json,
 )
 
-_PLAIN_KEYS = ("model", "family", "k", "covariance", "trials", "weights", "sequence", "labels")
+_PLAIN_KEYS: tuple[str, ...] = (
+    "model",
+    "family",
+    "k",
+    "covariance",
+    "trials",
+    "weights",
+    "sequence",
+    "labels",
+)
+_PLAIN_KEYS += ("formula", "chains", "precisions", "kernel", "width", "discrimination")
 
 
 def given(flags: Flags, *names: str) -> Flags:
@@ -95,6 +120,8 @@ def spec_keys(flags: Flags) -> Flags:
 
     keys = read_keys(flags["spec"]) if flags["spec"] else {}
     keys |= given(flags, *_PLAIN_KEYS)
+    keys |= {key: _value(text) for key, text in (_pair("set", pair) for pair in flags["other"])}
+    keys |= {key: _value(text) for key, text in given(flags, "trials").items()}
     keys |= {name: listed(text) for name, text in given(flags, "columns", "points").items()}
     for name, pairs in given(flags, "prior", "fixed").items():
         stated = keys.get(name)
@@ -110,14 +137,26 @@ def read_spec(flags: Flags) -> "Spec":
     from emvb.models import Spec
 
     keys = spec_keys(flags)
+    if flags["pymc"]:
+        from emvb.ppl.user import from_file
+
+        if keys or flags["data"]:
+            raise InputError("a PyMC model holds its own data and structure; give --pymc alone")
+        return Spec(from_file(flags["pymc"], latent=listed(flags["latent"] or "")))
+    if flags["latent"]:
+        raise InputError("--latent goes with --pymc")
     if isinstance(keys.get("k"), str) and keys["k"].strip().isdecimal():
         keys["k"] = int(keys["k"])
     return Spec.from_keys(keys)
 
 
-def read_data(flags: Flags) -> "Table":
+def read_data(flags: Flags) -> "Table | None":
     from emvb.data import read_table
 
+    if flags["data"] is None:
+        if flags["pymc"]:
+            return None
+        raise click.UsageError("Missing argument 'DATA'.")
     names = ("delimiter", "decimal", "header", "skip", "sheet", "encoding", "na")
     return read_table(flags["data"], **given(flags, *names))
 
@@ -143,6 +182,14 @@ def _pair(flag: str, text: str) -> tuple[str, str]:
     if not equals:
         raise InputError(f"--{flag} needs a name and a value with = between them, not {text!r}")
     return key.strip(), value
+
+
+def _value(text: str) -> Any:
+    """A flag's text as a spec file would hold it: a number, a list, true or false, or else text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
 
 
 def _numbers(flag: str, text: str) -> Any:

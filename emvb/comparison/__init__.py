@@ -8,11 +8,11 @@ from emvb.comparison import plan
 from emvb.comparison.estimates import side_by_side
 from emvb.comparison.result import Comparison
 from emvb.comparison.staircase import staircase
-from emvb.comparison.truth import Truth, measure_all
-from emvb.errors import EmvbWarning, describe, require_count
+from emvb.comparison.truth import Truth, biases, measure_all
+from emvb.errors import EmvbWarning, describe
 from emvb.fitting import Options, solve
 from emvb.fitting.checks import missing_note
-from emvb.held_out import MOST_FOLDS, HeldOut, held_out
+from emvb.held_out import HeldOut, held_out, require_folds
 from emvb.methods import METHODS
 from emvb.models import Model, Spec
 from emvb.problem import Problem
@@ -27,7 +27,7 @@ __all__ = ["Comparison", "compare"]
 
 def compare(
     model: Model | Spec,
-    data: Any,
+    data: Any = None,
     methods: str | Sequence[str] | None = None,
     *,
     folds: int = 5,
@@ -45,7 +45,8 @@ def compare(
 
     Args:
         methods: Names, as a list or separated by commas. By default em, vb, advi and
-            fullrank-advi, less any that does not suit the model or would take minutes.
+            fullrank-advi and, in a model without labels, its approximate E-steps; less any that
+            does not suit the model or would take minutes.
         folds: How many parts are held out in turn; 0 skips held-out scoring.
         evidence: Whether to estimate ln p(x), and measure each variational fit against it.
         progress: Whether to show progress bars on standard error.
@@ -56,8 +57,7 @@ def compare(
     """
     options.setdefault("budget", plan.ADVI_SECONDS)
     settings = Options(seed=seed, **options)
-    if folds != 0:
-        require_count("folds", folds, least=2, most=MOST_FOLDS)
+    folds = require_folds(folds)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
     problem = Problem.of(model, data, threads, **roles)
     explanation = explain_problem(problem)
@@ -83,6 +83,7 @@ def compare(
         seed=settings.seed,
         evidence=truth.evidence,
         diagnoses=truth.diagnoses,
+        biases=biases(problem, fits),
         notes=(*notes, *unscored, *truth.notes),
     )
 

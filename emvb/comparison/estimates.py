@@ -12,13 +12,14 @@ from emvb.errors import EmvbWarning, InputError
 from emvb.inference.loop import CONVERGED, FAILED
 from emvb.inference.relabel import Matcher
 from emvb.inference.sweep import Sweep, numerics
+from emvb.priors import Moments
 from emvb.priors.block import batch_size, permuted
 from emvb.priors.supports import Covariances, Positive, Simplex, Support, UnitInterval
 from emvb.problem import Problem
 from emvb.report import Column, Estimates
 from emvb.resampling import bootstrap
 from emvb.results import Fit
-from emvb.results.display import Place, entries, places
+from emvb.results.display import Entry, Place, entries, is_learned, places
 
 _TAILS = np.array([0.025, 0.975])
 #: Quantiles come from 4,000 draws, or fewer if those would hold this many numbers.
@@ -29,7 +30,7 @@ _DRAWN_NUMBERS = 20_000_000
 def side_by_side(problem: Problem, fits: Mapping[str, Fit], replicates: int = 0) -> Estimates:
     """EM also gets a bootstrap of so many replicates."""
     joint = problem.joint()
-    free = [place for place in places(joint) if place.block in joint.free]
+    free = [place for place in places(joint) if is_learned(joint, place)]
     shown = {name: fit for name, fit in fits.items() if fit.status != FAILED}
     usable = [name for name, fit in shown.items() if fit.usable]
     reference = "em" if "em" in usable else next(iter(usable), None)
@@ -46,8 +47,8 @@ def side_by_side(problem: Problem, fits: Mapping[str, Fit], replicates: int = 0)
 
 def _orders(problem: Problem, fits: Mapping[str, Fit], reference: str | None) -> dict[str, Array]:
     """Each fit is sorted by its first column's means, which may tie. Claims on rows do not."""
-    if reference is None:
-        return dict.fromkeys(fits, np.arange(problem.model.k))
+    if reference is None or problem.joint().k == 1:
+        return dict.fromkeys(fits, np.arange(problem.joint().k))
     joint = problem.joint()
     matcher = Matcher(
         Sweep(joint, problem.condensed, problem.threads), fits[reference].predictor.centre
@@ -60,27 +61,37 @@ def _reordered(fit: Fit, order: Array) -> Fit:
     if (order == np.arange(len(order))).all():
         return fit
     orders = np.tile(order, (batch_size(fit.beliefs), 1))
-    return replace(fit, beliefs=permuted(fit.joint.blocks, fit.beliefs, orders))
+    latents = {name: _reordered_moments(fit, name, order) for name in fit.latents}
+    return replace(fit, beliefs=permuted(fit.joint.blocks, fit.beliefs, orders), latents=latents)
+
+
+def _reordered_moments(fit: Fit, name: str, order: Array) -> Moments:
+    own = fit.latents[name]
+    if fit.joint.kept[name].dims[-1] != "component":
+        return own
+    return Moments(own.mean[..., order], own.covariance[..., order[:, None], order])
 
 
 def _column(fit: Fit, free: list[Place], replicates: int) -> Column:
-    def gather(blocks: Parameters) -> Array:
-        return np.array([blocks[place.block][place.position] for place in free]).T
+    def gather(blocks: Parameters | None, shape: tuple[int, ...] = ()) -> Array:
+        values = blocks or {}
+        absent = np.full(shape, np.nan)
+        found = [values[p.block][p.position] if p.block in values else absent for p in free]
+        return np.array(found).reshape(len(free), *shape).T
 
-    by_name = dict(zip(places(fit.joint), entries(fit), strict=True))
-    own = [by_name[place] for place in free]
+    by_name = {entry.name: entry for entry in entries(fit)}
+    own = [by_name.get(p.name, Entry(p.name, np.nan, np.nan, "not in this fit")) for p in free]
     value, sd = np.array([(entry.estimate, entry.sd) for entry in own]).reshape(-1, 2).T
     known, sd = fit.quick_information, np.where(np.isfinite(sd), sd, np.nan)
-    ends = np.full((2, len(free)), np.nan)
-    if fit.posterior_sd and free:
-        ends = np.where([bool(entry.note) for entry in own], np.nan, gather(_quantiles(fit)))
-    elif known:
-        for index, place in enumerate(free):
-            support = fit.joint.blocks[place.block].support
+    ends = gather(_quantiles(fit) if fit.posterior_sd and free else None, (2,))
+    for index, place in enumerate(free):
+        if own[index].note:
+            ends[:, index] = np.nan
+        elif np.isnan(ends[0, index]):
+            support = fit.joint.quantities[place.block].support
             ends[:, index] = _wald(value[index], sd[index], support, place.position)
-    missing = gather(known.missing_by_parameter) if known else np.full(len(free), np.nan)
-    errors = _bootstrap_errors(fit, replicates) if replicates and fit.usable else None
-    resampled = gather(errors) if errors else np.full(len(free), np.nan)
+    missing = gather(known.missing_by_parameter if known else None)
+    resampled = gather(_bootstrap_errors(fit, replicates) if replicates and fit.usable else None)
     return Column(value, sd, ends[0], ends[1], missing, resampled, [entry.note for entry in own])
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from emvb.errors import InputError
 from emvb.held_out import MOST_ROWS
-from emvb.inference.sweep import Sweep
-from emvb.methods import METHODS, choose, objection
+from emvb.methods import METHODS, choose, family_of, objection, posed, restricted_families
 from emvb.priors import Role
 from emvb.problem import Problem
+from emvb.protocols import DRAWS, EXACT, Q
 from emvb.results import Fit
 
 DEFAULT_METHODS = ("em", "vb", "advi", "fullrank-advi")
@@ -26,13 +26,25 @@ _FEWEST_ROWS = 1000
 
 def seconds(problem: Problem, method: str) -> float:
     """Roughly how long a fit takes on one core, from its number of passes over the data."""
-    size, data = problem.joint().size, problem.condensed
+    chosen = METHODS[method]
+    problem = posed(chosen, problem)
+    joint = problem.joint(chosen.role or Role.MODE)
     passes = {
-        "advi": 8_000 + 150 * size,
-        "fullrank-advi": 8_000 + 12 * size**2,
+        "advi": 8_000 + 150 * joint.size,
+        "fullrank-advi": 8_000 + 12 * joint.size**2,
         "nuts": 20_000,
-    }.get(method, 200)
-    return 1e-9 * passes * Sweep(problem.joint(), data).work
+    }.get(method, 200 if joint.has_labels else 40 * (1 + joint.restarts))
+    q = Q(family_of(chosen, problem) or EXACT, draws=100 * (chosen.q == DRAWS))
+    return 1e-9 * passes * joint.work(problem.condensed, q)
+
+
+def default_methods(problem: Problem) -> list[str]:
+    """With labels the exact E-step is as cheap as any, so the approximate ones teach nothing."""
+    if problem.joint().has_labels:
+        return list(DEFAULT_METHODS)
+    unpenalised = ["least-squares"] * (problem.model.unpenalised() is not None)
+    others = [f"vem:{family}" for family in restricted_families(problem)[1:]]
+    return [*unpenalised, "em", "vem", *others, "mcem", *DEFAULT_METHODS[1:]]
 
 
 def choose_methods(
@@ -40,7 +52,7 @@ def choose_methods(
 ) -> tuple[list[str], dict[str, str]]:
     """The methods to run, and the reason for each default that is not among them."""
     names = wanted.split(",") if isinstance(wanted, str) else wanted
-    names = DEFAULT_METHODS if names is None else [str(name).strip() for name in names]
+    names = default_methods(problem) if names is None else [str(name).strip() for name in names]
     methods = list(dict.fromkeys(choose(name, problem.model).name for name in names))
     if not methods:
         raise InputError(f"name at least one method, such as {', '.join(DEFAULT_METHODS)}")
@@ -53,12 +65,21 @@ def choose_methods(
 def _against(problem: Problem, name: str) -> str | None:
     if reason := objection(METHODS[name], problem):
         return reason
-    if METHODS[name].role is None and seconds(problem, name) > FIT_SECONDS:
-        return (
-            f"{problem.joint().size:,} parameters on {len(problem.data):,} rows would take "
-            "minutes; a method that is named in `methods` runs regardless"
-        )
+    regardless = "a method that is named in `methods` runs regardless"
+    if name == "mcem" and not _against(problem, "em"):
+        return f"it would only add noise to the exact E-step; {regardless}"
+    if _is_optional(problem, name) and seconds(problem, name) > FIT_SECONDS:
+        size = posed(METHODS[name], problem).joint().size
+        rows = len(problem.data)
+        return f"{size:,} parameters on {rows:,} rows would take minutes; {regardless}"
     return None
+
+
+def _is_optional(problem: Problem, name: str) -> bool:
+    """Whether a cheaper method would still give the model a fit of the same kind."""
+    if METHODS[name].role is None or name == "mcem" or ":" in name:
+        return True
+    return name == "em" and not problem.route.linear and bool(restricted_families(problem))
 
 
 def choose_held_out(
@@ -73,7 +94,7 @@ def choose_held_out(
             reasons[name] = f"{problem.model.name} gives clusters, not a predictive density"
         elif name == "stock-advi":
             reasons[name] = "PyMC would have to compile and run it again for every fold"
-        elif METHODS[name].role is not None or affordable >= len(problem.condensed):
+        elif not _is_optional(problem, name) or affordable >= len(problem.condensed):
             continue
         elif affordable < fewest:
             reasons[name] = "refitting it for every fold would take minutes"

@@ -37,7 +37,7 @@ class Comparison(Results):
         record = {"model": self.problem.model.options, "n": data.n, "columns": data.columns}
         record |= {"verdict": self.verdict, "fits": {**self.fits, **failed}}
         own = ("left_out", "explain", "evidence", "held_out", "estimates", "staircase", "notes")
-        record["diagnoses"] = self.diagnoses
+        record |= {"diagnoses": self.diagnoses, "biases": self.biases}
         return plain(record | {name: getattr(self, name) for name in (*own, "seed", "versions")})
 
     def to_html(self, title: str = TITLE) -> str:

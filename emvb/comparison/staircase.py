@@ -18,15 +18,15 @@ _CONVICTION = 0.6
 def staircase(problem: Problem, rng: Rng) -> list[HalfStep]:
     """The terms after each half step. Empty where there is no E-step to show, or EM cannot run."""
     model, data = problem.model, problem.data
-    if model.k == 1 or model.only_method:
+    if (k := problem.joint().k) == 1 or model.only_method or not problem.joint().has_labels:
         return []
     if len(data) > _ROWS:
-        problem = problem.with_data(model.structure.subsample(data, _ROWS, rng))
+        problem = problem.with_data(model.layout.subsample(data, _ROWS, rng))
     steps: list[HalfStep] = []
     try:
         em = EM(problem)
         theta = em.start(int(rng.integers(2**32)))
-        blurred = _CONVICTION * np.asarray(em.e_step(theta)) + (1 - _CONVICTION) / model.k
+        blurred = _CONVICTION * np.asarray(em.e_step(theta)) + (1 - _CONVICTION) / k
         theta = em.m_step(blurred, theta)
         for iteration in range(1, _ITERATIONS + 1):
             (before, after), theta = em.half_steps(theta, iteration)

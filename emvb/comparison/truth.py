@@ -9,10 +9,12 @@ from emvb.bounds.marginal import Evidence, estimate
 from emvb.errors import describe
 from emvb.fitting import Options
 from emvb.inference.sweep import numerics
-from emvb.methods import EVIDENCE
+from emvb.methods import EVIDENCE, METHODS
 from emvb.problem import Problem
 from emvb.progress import steps
 from emvb.results import Fit
+from emvb.results.bias import Bias, against
+from emvb.tables import nats
 
 #: Estimated seconds of one core for the evidence.
 BUDGET = 15.0
@@ -36,7 +38,7 @@ def measure_all(
         return Truth(None, {}, [])
     groups: dict[str, list[Fit]] = {}
     for fit in usable.values():
-        if fit.elbo is not None:
+        if fit.elbo is not None and METHODS[fit.method].is_bayesian:
             groups.setdefault(str(fit.objective.target), []).append(fit)
     found, diagnoses, notes = dict[str, Evidence](), dict[str, Diagnosis](), list[str]()
     for target in steps(list(groups) or [EVIDENCE], "Evidence", progress, str):
@@ -44,12 +46,41 @@ def measure_all(
             group = groups.get(target, [])
             found[target], own = _measure(problem, group, usable, options)
             diagnoses |= own
-            if group and not own:
-                notes.append("the ladder of bounds would take minutes; emvb.diagnose gives it")
+            notes += _unmeasured([fit for fit in group if fit.method not in own], found[target])
         except Exception as error:  # The fits are worth reporting without it.
             notes.append(f"there is no estimate of {target}: {describe(error)}")
     whole = found.get(EVIDENCE) or next(iter(found.values()), None)
     return Truth(whole, {name: diagnoses[name] for name in fits if name in diagnoses}, notes)
+
+
+def _has_ladder(fit: Fit) -> bool:
+    problem = fit.conditional_problem
+    return problem.summable and problem.density().work <= _SLOWEST_PASS
+
+
+def _unmeasured(fits: list[Fit], evidence: Evidence) -> list[str]:
+    notes = []
+    for fit in fits:
+        if fit.conditional_problem.summable:
+            notes.append("the ladder of bounds would take minutes; emvb.diagnose gives it")
+        else:
+            notes.append(f"{fit.method} has no ladder of bounds, which needs z summed out")
+        if evidence.reliable:
+            gap = nats(evidence.log_evidence - (fit.elbo or 0.0), evidence.log_evidence_se)
+            notes.append(f"{fit.method}'s ELBO is {gap} nats below the evidence")
+    return list(dict.fromkeys(notes))
+
+
+@numerics()
+def biases(problem: Problem, fits: Mapping[str, Fit]) -> dict[str, Bias]:
+    """Each approximate E-step against exact EM, whose fit is used if it is among them."""
+    em, found = fits.get("em"), dict[str, Bias]()
+    for name, fit in fits.items():
+        if fit.usable and METHODS[name].approximates_e_step:
+            if (bias := fit.bias) is None and em and em.usable:
+                bias = against(fit, problem, em.beliefs, 1e9 * BUDGET / 3)
+            found |= {name: bias} if bias else {}
+    return found
 
 
 def _measure(
@@ -59,17 +90,20 @@ def _measure(
         return estimate(problem, seed=options.seed, budget=BUDGET), {}
     best = max(group, key=lambda fit: fit.elbo or 0.0)
     evidence, held = evidence_for(best, seed=options.seed, budget=BUDGET), best.conditional_problem
-    if held.density().work > _SLOWEST_PASS:
+    group = [fit for fit in group if _has_ladder(fit)]
+    if not group:
         return evidence, {}
-    extra = approximations(held, options.seed, usable.get("em") if held is problem else None)
+    extra = approximations(
+        held, options.seed, usable.get("em") if held.model == problem.model else None
+    )
     nuts = usable.get("nuts")
 
-    def against(truth: Evidence) -> dict[str, Diagnosis]:
+    def measured(truth: Evidence) -> dict[str, Diagnosis]:
         return {fit.method: measure(fit, truth, nuts, extra, options.rng()) for fit in group}
 
-    diagnoses = against(evidence)
+    diagnoses = measured(evidence)
     # If one fit's bound shows the estimate to be too low, it is too low for them all.
     for each in diagnoses.values():
         if evidence.reliable and each.evidence and not each.evidence.reliable:
-            return each.evidence, against(each.evidence)
+            return each.evidence, measured(each.evidence)
     return evidence, diagnoses

@@ -8,16 +8,19 @@ from emvb.bounds.trust import NARROW
 from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.methods import EVIDENCE, METHODS
 from emvb.report import Finding, Results, Tone, Verdict
-from emvb.report.tables import by_target
+from emvb.report.tables import by_target, with_family
 from emvb.report.words import listed, percent, sentence
-from emvb.results.display import BOUNDARY
+from emvb.results.display import BOUNDARY, bias_in_words
 from emvb.tables import nats
 
 #: Estimates agree if none is further than this many standard deviations from the other's.
 AGREEMENT = 1.0
+#: An approximate E-step is flagged if it moves an estimate by this many standard errors.
+BIASED = 0.25
 
 FITS = "Fits"
 ESTIMATES = "Estimates"
+E_STEPS = "E-steps"
 INTERVALS = "Intervals"
 PREDICTION = "Prediction"
 BOUNDS = "Bounds"
@@ -49,10 +52,12 @@ def identification(results: Results) -> Iterator[Finding]:
     """Where the data leave the estimates undecided, or on the edge of their range."""
     if flaw := _flaw_of_em(results):
         yield Finding(ESTIMATES, Tone.CAUTION, f"Under em, {flaw}.")
-    idle = [n for n, fit in results.usable.items() if fit.active_components < fit.model.k]
+    idle = [n for n, fit in results.usable.items() if fit.active_components < fit.joint.k]
     if idle:
         fewest = min(results.fits[name].active_components for name in idle)
-        text = f"{listed(idle)} used as few as {fewest} of the {results.problem.model.k} components"
+        text = (
+            f"{listed(idle)} used as few as {fewest} of the {results.problem.joint().k} components"
+        )
         yield Finding(ESTIMATES, Tone.CAUTION, f"{text}; a smaller k may do as well.")
 
 
@@ -66,7 +71,7 @@ def _flaw_of_em(results: Results) -> str | None:
         )
     # A few sequences have a few first states, so their distribution often ends on the boundary.
     lengths = results.problem.data.lengths
-    excused = "initial[" if lengths is None or len(lengths) < 10 * results.problem.model.k else ()
+    excused = "initial[" if lengths is None or len(lengths) < 10 * results.problem.joint().k else ()
     notes = zip(results.estimates.names, results.estimates.methods["em"].notes, strict=True)
     edge = [name for name, note in notes if note == BOUNDARY and not name.startswith(excused)]
     if not edge:
@@ -79,7 +84,7 @@ def agreement(results: Results) -> Iterator[Finding]:
     """The largest distance from the yardstick's estimates, in the larger of the two sds."""
     found = results.estimates
     base = found.yardstick or found.reference
-    others = [name for name in results.usable if name != base]
+    others = [name for name in results.usable if name != base and name not in results.biases]
     if not (base and others and found.names):
         return
     own, theirs = found.methods[base], [found.methods[name] for name in others]
@@ -104,6 +109,27 @@ def agreement(results: Results) -> Iterator[Finding]:
         f"standard deviation from {base}'s estimate, most of all {where}, at {worst:,.1f}."
     )
     yield Finding(ESTIMATES, Tone.CAUTION, text)
+
+
+def e_steps(results: Results) -> Iterator[Finding]:
+    """What each approximate E-step costs or, if the exact one is out of reach, that it is."""
+    for name, bias in results.biases.items():
+        fit, errors = results.fits[name], bias.standard_errors
+        far = any(
+            (np.abs(bias.difference[n]) > BIASED * se)[se > 0].any() for n, se in errors.items()
+        )
+        text = f"Under {with_family(fit)}, {bias_in_words(fit.joint, bias)}."
+        yield Finding(E_STEPS, Tone.CAUTION if far else Tone.NEUTRAL, text)
+    for name, fit in results.usable.items():
+        if METHODS[name].approximates_e_step and name not in results.biases:
+            if fit.log_likelihood is None or fit.elbo is None:
+                continue
+            kl = nats(fit.log_likelihood - fit.elbo, digits=3)
+            text = f"Under {with_family(fit)}, KL(q ‖ p(z | x; θ)) is {kl} nats."
+            yield Finding(E_STEPS, Tone.NEUTRAL, text)
+    if not results.explain.latent.tractable:
+        text = "No exact E-step is affordable, so the approximate ones cannot be measured by it."
+        yield Finding(E_STEPS, Tone.NEUTRAL, text)
 
 
 def widths(results: Results) -> Iterator[Finding]:
@@ -239,6 +265,7 @@ RULES: list[Callable[[Results], Iterator[Finding]]] = [
     trouble,
     agreement,
     identification,
+    e_steps,
     widths,
     prediction,
     bounds,
@@ -256,6 +283,11 @@ def _headline(results: Results) -> str:
     usable = results.usable
     if not usable:
         return "No method gave a usable fit."
+    if not results.explain.latent.tractable:
+        apart = any(finding.tone is Tone.CAUTION for finding in agreement(results))
+        how = "differ by more than their uncertainty" if apart else "do not clearly differ"
+        rest = f"; the estimates of {listed(usable)} {how}" if len(usable) > 1 else ""
+        return f"Exact EM is out of reach here, and the E-step has to be approximated{rest}."
     if "em" not in usable and ("em" in results.fits or "em" in results.errors):
         return f"EM is not enough here: it gave no usable fit, unlike {listed(usable)}."
     if len(usable) == 1:
@@ -265,6 +297,8 @@ def _headline(results: Results) -> str:
     if "em" in usable and (shortfall := _shortfall_of_em(results)):
         return f"EM is not enough here: {shortfall}."
     tones = {finding.tone for finding in agreement(results)}
+    if not tones and results.biases:
+        return "The exact E-step is affordable here, and shows what each approximate one costs."
     if not tones:
         return "These methods give no uncertainty by which to judge their differences."
     if Tone.CAUTION in tones:

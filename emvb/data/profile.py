@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Profile:
         seen: The share of each column that is not missing.
         n: The number of observations.
         correlation: (columns, columns), if `with_correlation` has added it.
+        extras: Any other arrays that a model needs again, and so are saved with a fit.
     """
 
     columns: tuple[str, ...]
@@ -32,6 +33,7 @@ class Profile:
     seen: Array
     n: float
     correlation: Array | None = None
+    extras: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: Data, transform: Callable[[Array], Array]) -> "Profile":

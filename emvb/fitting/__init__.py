@@ -8,7 +8,7 @@ from emvb.errors import EmvbWarning, InputError, require_keywords
 from emvb.fitting import checks, own_loop
 from emvb.fitting.options import Options
 from emvb.inference.sweep import numerics
-from emvb.methods import choose, objection
+from emvb.methods import choose, objection, posed
 from emvb.models import Model, Spec
 from emvb.problem import Problem
 from emvb.results import Fit, Timings
@@ -19,7 +19,7 @@ __all__ = ["Options", "fit", "solve"]
 
 def fit(
     model: Model | Spec,
-    data: Any,
+    data: Any = None,
     method: str = "em",
     *,
     columns: Any = None,
@@ -34,7 +34,8 @@ def fit(
     Args:
         model: Such as `Mixture(Gaussian(), k=2)`, or a `Spec`.
         data: An array, a data frame, a file's path or, for an HMM, a list of sequences.
-        method: "em", "map", "hard-em", "vb", "advi", "fullrank-advi", "stock-advi" or "nuts".
+        method: "em", "map", "hard-em", "least-squares", "mcem", "vem", "vb", "advi",
+            "fullrank-advi", "stock-advi" or "nuts". "vem:FAMILY" and "vb:FAMILY" choose q(z).
         columns: The observed columns; by default, all that are not identifiers.
         weights: Each row's frequency, as a column's name or an array.
         sequence: Each row's sequence, likewise.
@@ -61,6 +62,7 @@ def solve(problem: Problem, method: str, options: Options) -> Fit:
     chosen = choose(method, problem.model)
     if reason := objection(chosen, problem):
         raise InputError(reason)
+    problem = posed(chosen, problem)
     with numerics(), Stopwatch() as watch:
         checks.require_enough_rows(problem, chosen)
         if chosen.role:

@@ -9,6 +9,7 @@ from emvb.data import Data
 from emvb.errors import InputError
 from emvb.inference.sweep import Sweep
 from emvb.methods import Method
+from emvb.models.labels import LabelJoint
 from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.protocols import UNUSED
@@ -21,8 +22,11 @@ _WITNESSES = 200
 
 def require_enough_rows(problem: Problem, method: Method) -> None:
     """Without a prior, there must be a distinct row for each component."""
-    k, joint = problem.model.k, problem.joint(method.role or Role.MODE)
-    learned = set(joint.free) & set(joint.family.blocks)
+    joint = problem.joint(method.role or Role.MODE)
+    k, learned = (
+        joint.k,
+        isinstance(joint, LabelJoint) and set(joint.free) & set(joint.family.blocks),
+    )
     if method.role is not Role.MAXIMUM or not learned or problem.model.sequential:
         return
     if (distinct := _distinct_rows(problem.condensed, k)) < k:
@@ -52,7 +56,12 @@ def notes(problem: Problem, fit: Fit) -> Iterator[str]:
     """Findings about a fit that its status does not show."""
     if note := missing_note(problem):
         yield note
-    joint = fit.joint
+    yield from fit.joint.remarks(fit.predictor, problem.condensed)
+    if isinstance(fit.joint, LabelJoint):
+        yield from _about_components(problem, fit, fit.joint)
+
+
+def _about_components(problem: Problem, fit: Fit, joint: LabelJoint) -> Iterator[str]:
     if fit.status == "converged" and fit.n >= 10 * joint.k:
         for j in np.flatnonzero(np.abs(fit.counts - 1) < 0.1):
             yield f"component {j} explains a single row, which may be an outlier"
@@ -60,7 +69,7 @@ def notes(problem: Problem, fit: Fit) -> Iterator[str]:
     unidentified = not problem.model.sequential and joint.size > table
     if fit.status != "converged" and not unidentified:
         return
-    pairs = _likeness(problem, fit) if joint.k > 1 else []
+    pairs = _likeness(problem, fit, joint) if joint.k > 1 else []
     twins = [pair for gap, pair in pairs if gap < DUPLICATE_NATS]
     if unidentified:
         closest = (
@@ -81,10 +90,10 @@ def _listed(pairs: list[tuple[int, int]]) -> str:
     return "; ".join(f"{i} and {j}" for i, j in pairs[:10])
 
 
-def _likeness(problem: Problem, fit: Fit) -> list[tuple[float, tuple[int, int]]]:
+def _likeness(problem: Problem, fit: Fit, joint: LabelJoint) -> list[tuple[float, tuple[int, int]]]:
     """Pairs of components in use, nearest first, by the gap between their log-densities."""
-    data, family = problem.condensed, fit.joint.family
-    rows = Data(data.values[:: 1 + len(data) // max(_WITNESSES, 10 * fit.model.k)], data.columns)
+    data, family = problem.condensed, joint.family
+    rows = Data(data.values[:: 1 + len(data) // max(_WITNESSES, 10 * joint.k)], data.columns)
     potential, sweep = family.potential(fit.predictor.centre), Sweep(fit.joint, rows, 1)
     tables = sweep.map(
         lambda shard: family.score(potential, shard.encoded).table[0, :, : shard.size]

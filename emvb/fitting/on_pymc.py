@@ -8,7 +8,7 @@ import numpy as np
 from emvb.arrays import Array, Rng
 from emvb.errors import InputError
 from emvb.fitting.options import Options
-from emvb.fitting.own_loop import describe, find_optimum, initial_beliefs
+from emvb.fitting.own_loop import adopted, ascent_for, describe, find_optimum, initial_beliefs
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import Effort, GaussianQ, estimate_elbo, laplace, optimise
@@ -40,11 +40,12 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
     solver = {"nuts": _nuts, "stock-advi": _stock}.get(method.name, _advi)
     found = solver(held, centres, method, options, rng)
     draws = found.pop("draws")
+    draws = held.joint().canonical(draws)
     order = held.joint().order(
         {name: Point(d.mean.mean(axis=0)[None]) for name, d in draws.items()}
     )
     draws = permuted(density.blocks, draws, order.repeat(batch_size(draws), axis=0))
-    if "q" in found and (order != np.arange(held.model.k)).any():
+    if "q" in found and (order != np.arange(density.joint.k)).any():
         found["q"] = found["q"].relabelled(density, order[0])
     some = take(draws, slice(None, None, -(-batch_size(draws) // 20)))
     return Fit(
@@ -53,26 +54,28 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
         objective=Objective(found.get("elbo"), target_of(method, points), method.kind),
         counts=np.nanmean(Ascent(density.sweep).e_step(some).counts, axis=0),
         beliefs=draws,
+        latents=density.sweep.latents(take(draws, slice(None, None, -(-batch_size(draws) // 200)))),
     )
 
 
 def _starts(problem: Problem, options: Options) -> list[Beliefs]:
     """The user's `init`, or else the optima of VB and MAP, as far as those apply."""
+    plain = problem.collapsed
+    usable = [m for m in (METHODS["vb"], METHODS["map"]) if not objection(m, plain)]
+    usable = usable or [METHODS["em" if plain.summable else "vem"]]
     if options.init is not None:
-        joint, given = (
-            problem.joint(),
-            initial_beliefs(Ascent(problem.sweep(Role.MODE)), options.init),
-        )
-        return [permuted(joint.blocks, given, joint.order(given))]
+        ascent = ascent_for(plain, replace(usable[0], role=Role.MODE))
+        joint, given = plain.joint(), initial_beliefs(ascent, options.init)
+        return [adopted(problem, ascent, permuted(joint.blocks, given, joint.order(given)))]
     stopping = replace(options, max_iter=1000, tol=1e-4, stop="gain").stopping(problem.data.n)
-    usable = [m for m in (METHODS["vb"], METHODS["map"]) if not objection(m, problem)]
-    roles = [method.role or Role.MODE for method in usable] or [Role.MAXIMUM]
-    optima = [find_optimum(Ascent(problem.sweep(role)), stopping, options) for role in roles]
-    return [o.beliefs for o in optima if o.status in (CONVERGED, MAX_ITER)] or [optima[0].beliefs]
+    ascents = [ascent_for(plain, method) for method in usable]
+    optima = [(ascent, find_optimum(ascent, stopping, options)) for ascent in ascents]
+    sound = [pair for pair in optima if pair[1].status in (CONVERGED, MAX_ITER)] or optima[:1]
+    return [adopted(problem, ascent, optimum.beliefs) for ascent, optimum in sound]
 
 
 def _verify(problem: Problem, u: Array, options: Options) -> None:
-    if options.verify:
+    if options.verify and problem.joint().has_labels:
         with compiling():
             from emvb.ppl.model import confirm_density
 
@@ -161,10 +164,13 @@ def _nuts(
     u, stats = sample(
         density, q, options.draws // options.chains, options.tune, options.chains, rng
     )
-    draws, pivot = density.points(u), density.points(q.mean[None])
+    draws, pivot = (density.joint.canonical(density.points(each)) for each in (u, q.mean[None]))
     orders = Matcher(density.sweep, pivot).align(draws)
     draws = permuted(density.blocks, draws, orders)
-    diagnostics = diagnose([draws[name].mean for name in density.slots], stats)
+    reported = density.joint.report(draws)
+    diagnostics = diagnose(
+        [reported[name] for name in density.joint.shown if name in reported], stats
+    )
     mixed = diagnostics["r_hat"] < 1.05 and diagnostics["ess_bulk"] >= 100
     notes = (
         [f"NUTS had {count} divergent transition(s), so its draws may be biased"]

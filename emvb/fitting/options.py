@@ -34,8 +34,8 @@ class Options:
         init: A previous fit, or a dict shaped like `Fit.parameters`.
         trace: Whether to record ln p, F, Q, H and KL after each half step.
         grow: Whether to start from one component and split for as long as the ELBO rises.
-        budget: The most seconds of one core for ADVI, as estimated from sizes, unless `max_iter`
-            is given. ADVI takes `tol` as the gain from new draws, and never below 0.02.
+        budget: The most seconds of one core for ADVI or mcem, as estimated from sizes, unless
+            `max_iter` is given. ADVI takes `tol` as the gain from new draws, never below 0.02.
         draws: How many draws ADVI keeps, or NUTS takes in all its chains together.
         tune, chains: NUTS's warm-up steps for each chain, and its number of chains.
         verify: Whether ADVI and NUTS first confirm their density against the PyMC model's.
@@ -79,7 +79,10 @@ class Options:
 
     def suiting(self, method: Method) -> "Options":
         """These options without those that the method would refuse, for runs of several methods."""
-        trace, grow = not method.is_bayesian, method.role is Role.POSTERIOR
+        trace, grow = (
+            not (method.is_bayesian or method.approximates_e_step),
+            method.role is Role.POSTERIOR,
+        )
         return replace(self, trace=self.trace and trace, grow=self.grow and grow)
 
     def advi_effort(self) -> "Effort":

@@ -31,6 +31,8 @@ class Extrapolator:
 
     def guess(self, runs: Array, x0: Array, x1: Array, x2: Array) -> Array:
         """A state beyond x2, given that each of x0, x1 and x2 is an EM step from the last."""
+        memory = x2[:, self.states.size :]
+        x0, x1, x2 = (x[:, : self.states.size] for x in (x0, x1, x2))
         p0, p1, p2 = self.states.position(np.concatenate([x0, x1, x2])).reshape(3, len(runs), -1)
         first, second = p1 - p0, p2 - p1
         slot = self._rounds[runs] % _ROUNDS * 2
@@ -50,7 +52,7 @@ class Extrapolator:
             self._length[ready] = np.minimum(needed, 4 * self._reach[runs[ready]])
             jump[ready] = x2[ready] + move * (self._length[ready] / needed)[:, None]
         self.horizon[runs] = np.maximum(np.minimum(wanted, 1e6), self.horizon[runs] / 2)
-        return self.states.short_of_edges(jump, x2)
+        return np.concatenate([self.states.short_of_edges(jump, x2), memory], axis=1)
 
     def _anderson(self, runs: Array, latest: Array, step: Array) -> Array:
         """The mix of recent results whose steps most nearly cancel, relative to the latest."""

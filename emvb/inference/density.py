@@ -11,8 +11,8 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.inference.em import Ascent
 from emvb.inference.sweep import Sweep
-from emvb.priors import Beliefs, Point, Role
-from emvb.priors.block import batch_size, guesses, parents_first, permuted, total_penalty
+from emvb.priors import Beliefs, Point, Role, ScaledNormal
+from emvb.priors.block import batch_size, guesses, parents_first, permuted
 from emvb.priors.supports import flatten
 
 _NUDGE = 1e-4
@@ -77,7 +77,7 @@ class Density:
 
         def one(piece: Array) -> tuple[Array, Array]:
             likelihood = self.sweep.log_likelihood(points := self.points(piece))
-            prior = self.log_jacobian(points)[0] - total_penalty(self.blocks, points)
+            prior = self.log_jacobian(points)[0] - self.joint.penalty(points)
             return _or_impossible(likelihood), _or_impossible(prior)
 
         return self.sweep.in_pieces(one, u)
@@ -113,7 +113,8 @@ class Density:
         points, steps = self.points(centre[None]), np.empty(self.size)
         for name, slot in self.slots.items():
             block = self.blocks[name]
-            unit = np.sqrt(block.column_variances(points)) if block.parent else block.unit
+            scaled = isinstance(block.prior, ScaledNormal)
+            unit = np.sqrt(block.column_variances(points)) if scaled else block.unit
             steps[slot] = block.support.steps(points[name].mean, unit)[0]
         return steps
 

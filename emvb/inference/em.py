@@ -6,21 +6,25 @@ The E-step maximises F over q(z), and the M-step over θ. The method is set by t
 
     em        q(z) exact          θ a point, no penalty             F = ln p(x; θ)
     map       q(z) exact          θ a point, penalty −ln p(θ)       F = ln p(x; θ) + ln p(θ)
+    vem       q(z) restricted     θ a point, no penalty             F ≤ ln p(x; θ)
+    mcem      q(z) draws          θ a point, no penalty             F is not known
     hard-em   q(z) a point mass   θ a point, no penalty             F ≤ ln p(x; θ)
-    vb        q(z) exact          θ ~ q(θ), penalty KL(q(θ) ‖ p)    F = ELBO ≤ ln p(x)
+    vb        q(z) either         θ ~ q(θ), penalty KL(q(θ) ‖ p)    F = ELBO ≤ ln p(x)
 
 Under VB the E-step sees expectations where EM's sees values, and the M-step keeps each block's
 whole conditional distribution where EM's keeps its mode.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from emvb.arrays import Array
 from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs
-from emvb.priors.block import total_penalty
-from emvb.protocols import Shard
+from emvb.protocols import EXACT_Q, Q, Shard
 
 
 class Expectation(NamedTuple):
@@ -36,24 +40,26 @@ class Ascent:
     """The two half steps, for a batch of runs at once."""
 
     sweep: Sweep
-    hard: bool = False
+    q: Q = EXACT_Q
 
-    def e_step(self, beliefs: Beliefs) -> Expectation:
+    @cached_property
+    def work(self) -> float:
+        """Roughly the nanoseconds that one E-step takes."""
+        return self.sweep.joint.work(self.sweep.data, self.q)
+
+    def e_step(self, beliefs: Beliefs, memory: Array | None = None) -> Expectation:
         """q(z) ∝ exp E[ln p(x, z | θ)]. F is then its log normaliser, less the penalties."""
-        infer = self.sweep.joint.local_step(beliefs, self.hard)
+        infer = self.sweep.local(beliefs, self.q, memory)
 
-        def summarise(shard: Shard) -> tuple[Array, Array, Any]:
+        def summarise(shard: Shard) -> tuple[Array, Any, Any]:
             local = infer(shard)
-            return local.bound, local.counts, local.statistics()
+            return local.bound, 0 if local.counts is None else local.counts, local.statistics()
 
         bound, counts, statistics = self.sweep.total(summarise)
-        penalty = total_penalty(self.sweep.joint.blocks, beliefs)
-        return Expectation(bound - penalty, counts, statistics)
+        if not np.ndim(counts):
+            counts = np.full((len(bound), 1), float(self.sweep.data.n))
+        return Expectation(bound - self.sweep.joint.penalty(beliefs), counts, statistics)
 
     def m_step(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
         """θ = argmax Q(θ, θ_old) − penalty(θ), where Q sees only q's statistics."""
         return self.sweep.joint.update(statistics, beliefs)
-
-    def iterate(self, beliefs: Beliefs) -> tuple[Expectation, Beliefs]:
-        expectation = self.e_step(beliefs)
-        return expectation, self.m_step(expectation.statistics, beliefs)

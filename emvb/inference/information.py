@@ -15,7 +15,7 @@ from emvb.arrays import Array, Parameters
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.priors import Beliefs, Point
-from emvb.priors.supports import Support
+from emvb.priors.supports import flatten
 
 #: An entry is on the edge when fewer rows than this would notice it being moved there.
 _EDGE_ROWS = 1e-3
@@ -68,19 +68,39 @@ def information(density: Density, beliefs: Beliefs) -> Information:
     )
 
     errors, fractions, boundary = {}, {}, {}
-    for name, block in blocks.items():
-        slopes = density.differentiate(lambda u, n=name: density.points(u)[n].mean, centre).T
-        loadings = (slopes @ directions) ** 2
+    for name, slopes in _slopes(density, centre).items():
+        loadings, inside = (slopes @ directions) ** 2, ((slopes @ basis) ** 2).sum(axis=1)
         variance = loadings[:, ~flat] @ (1 / shares[~flat])
         unknown = loadings[:, flat].sum(axis=1) > 1e-4 * loadings.sum(axis=1)
-        unknown |= ((slopes @ blind) ** 2).sum(axis=1) > 1e-6 * ((slopes @ basis) ** 2).sum(axis=1)
-        variance = np.where(unknown | edge[name].ravel(), np.nan, variance)
+        unknown |= ((slopes @ blind) ** 2).sum(axis=1) > 1e-6 * inside
+        if name in density.joint.derived:
+            # It is on the edge if nothing moves it but entries that are.
+            stuck = inside < 1e-6 * ((slopes * density.steps(centre)) ** 2).sum(axis=1)
+        else:
+            stuck = blocks[name].support.publish(edge[name]).astype(bool).ravel()
+        variance = np.where(unknown | stuck, np.nan, variance)
         fraction = np.clip(1 - loadings.sum(axis=1) / variance, 0, 1)
-        errors[name] = _public(block.support, np.sqrt(variance))
-        fractions[name] = _public(block.support, fraction)
-        boundary[name] = _public(block.support, edge[name]).astype(bool)
-    unidentified = int(flat.sum() + (~informed).sum())
-    return Information(errors, boundary, np.clip(1 - shares, 0, 1), fractions, unidentified)
+        shape = density.joint.quantities[name].support.public_shape
+        errors[name], fractions[name], boundary[name] = (
+            each.reshape(shape) for each in (np.sqrt(variance), fraction, stuck)
+        )
+    redundant = density.joint.redundant
+    unidentified = max(int(flat.sum() + (~informed).sum()) - redundant, 0)
+    missing = np.clip(1 - shares, 0, 1)[min(redundant, int(flat.sum())) :]
+    return Information(errors, boundary, missing, fractions, unidentified)
+
+
+def _slopes(density: Density, centre: Array) -> Parameters:
+    """(entries, size) the derivatives in u of each quantity that is reported."""
+
+    def report(u: Array) -> Array:
+        return np.concatenate(
+            list(map(flatten, density.joint.report(density.points(u)).values())), 1
+        )
+
+    values = density.joint.report(density.points(centre[None]))
+    ends = np.cumsum([value.size for value in values.values()])[:-1]
+    return dict(zip(values, np.split(density.differentiate(report, centre).T, ends), strict=True))
 
 
 def _on_edge(density: Density, name: str, statistics: Any, points: Beliefs) -> Array:
@@ -98,10 +118,6 @@ def _on_edge(density: Density, name: str, statistics: Any, points: Beliefs) -> A
     ]
     events = np.abs(2 * gap * (slopes[0] - slopes[1]))
     return near & ~((events > _EDGE_EVENTS) & (np.abs(gap) < 0.5 * block.unit))
-
-
-def _public(support: Support, entries: Array) -> Array:
-    return support.publish(entries.reshape(1, *support.shape))[0]
 
 
 def _interior_basis(density: Density, centre: Array, edge: Parameters) -> Array:

@@ -10,6 +10,7 @@ from emvb.arrays import Array
 from emvb.errors import InputError, require_count
 from emvb.inference.acceleration import Extrapolator
 from emvb.inference.states import States
+from emvb.joint import Joint
 
 RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
     "running",
@@ -20,6 +21,7 @@ RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
 )
 
 _STOPS = ("gain", "parameters")
+_HALVINGS = 40
 _ROUNDING = 4 * np.finfo(float).eps
 
 
@@ -62,7 +64,8 @@ class Runs:
     def __init__(self, states: States, starts: Array, stopping: Stopping) -> None:
         self.states, self.stopping, self.starts = states, stopping, starts
         self.state = starts.copy()
-        self.value, self.counts, self.following = states.step(starts)
+        self._bold = stopping.accelerate and type(states.joint).leap is not Joint.leap
+        self.value, self.counts, self.following = states.step(starts, self._bold)
         size = len(starts)
         self.iterations = np.zeros(size, dtype=int)
         self.status = np.full(size, RUNNING, dtype=object)
@@ -96,7 +99,7 @@ class Runs:
         return np.column_stack([iterations, values])[runs == run]
 
     def _plain_step(self, runs: Array) -> None:
-        value, counts, following = self.states.step(self.following[runs])
+        value, counts, following = self._step_without_falling(runs)
         if not (sound := np.isfinite(value)).all():
             # Such a run keeps its last sound state, and the one after it shows what went wrong.
             self._finish(runs[~sound], FAILED, self.following)
@@ -106,6 +109,23 @@ class Runs:
         self._move(runs, self.following[runs], value, counts, following)
         if self.stopping.tol > 0 and len(runs):
             self._finish(runs[self._has_converged(runs, gain)], CONVERGED, self.state)
+
+    def _step_without_falling(self, runs: Array) -> tuple[Array, ...]:
+        """The step from `following`, after any retreat: from leap to update, then by halves."""
+        value, counts, following = self.states.step(self.following[runs], self._bold)
+        theta, now = slice(self.states.size), self.value[runs]
+        for retreat in range(self._bold + _HALVINGS * self.states.joint.overshoots):
+            if not (fell := ~(value >= now - 1e-12 * np.abs(now))).any():
+                break
+            back = runs[fell]
+            if self._bold and not retreat:
+                self.following[back] = self.states.step(self.state[back])[2]
+            else:
+                self.following[back, theta] += self.state[back, theta]
+                self.following[back, theta] /= 2
+            again = self.states.step(self.following[back], self._bold)
+            value[fell], counts[fell], following[fell] = again
+        return value, counts, following
 
     def _has_converged(self, runs: Array, gain: Array) -> Array:
         if self.stopping.stop == "parameters":
@@ -126,8 +146,8 @@ class Runs:
         """Jump ahead of the last two steps, take an EM step from there, and keep it if F rose."""
         jump = self._extrapolator.guess(runs, x0, self.state[runs], self.following[runs])
         # The jump may leave the parameter space. Only an M-step's result is ever judged or kept.
-        landing, _, settled = self.states.step(jump)
-        value, counts, following = self.states.step(settled)
+        landing, _, settled = self.states.step(jump, self._bold)
+        value, counts, following = self.states.step(settled, self._bold)
         self.iterations[runs] += 2
         better = (value >= self.value[runs]) & np.isfinite(value) & np.isfinite(landing)
         self._extrapolator.learn(runs, better)

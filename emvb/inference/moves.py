@@ -10,11 +10,11 @@ from itertools import combinations
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.inference.starts import Guess, Starts
+from emvb.inference.starts import Guess, Partitions
 from emvb.protocols import UNUSED
 
 
-def propose(starts: Starts, q: Array, count: int, may_empty: bool) -> list[Guess]:
+def propose(starts: Partitions, q: Array, count: int, may_empty: bool) -> list[Guess]:
     """About `count` moves from q (k, rows), the likeliest to help first.
 
     If `may_empty`, as when a prior can hold an unused component, merges alone are tried too.
@@ -46,7 +46,7 @@ def propose(starts: Starts, q: Array, count: int, may_empty: bool) -> list[Guess
     return moves
 
 
-def _moments(starts: Starts, weights: Array) -> tuple[Array, Array]:
+def _moments(starts: Partitions, weights: Array) -> tuple[Array, Array]:
     """The points about their weighted mean, and their coordinate along the longest axis."""
     centred = starts.points - (starts.points @ weights / weights.sum())[:, None]
     _, axes = np.linalg.eigh(np.nan_to_num(centred * weights @ centred.T))
@@ -54,7 +54,7 @@ def _moments(starts: Starts, weights: Array) -> tuple[Array, Array]:
     return centred, longest * np.sign(longest.sum()) @ centred
 
 
-def _misfit(starts: Starts, weights: Array) -> float:
+def _misfit(starts: Partitions, weights: Array) -> float:
     """The Jarque-Bera statistic along the longest axis: how unlike one bump a component is."""
     _, along = _moments(starts, weights)
     squares = along * along
@@ -70,7 +70,7 @@ def _swap(q: Array, i: int, j: int) -> Array:
     return swapped
 
 
-def _merge(starts: Starts, q: Array, free: int) -> Array:
+def _merge(starts: Partitions, q: Array, free: int) -> Array:
     """Share a component's rows among the others, as they would have had them without it."""
     sizes = q @ starts.weights
     centres = q * starts.weights @ starts.points.T / sizes[:, None]
@@ -82,7 +82,9 @@ def _merge(starts: Starts, q: Array, free: int) -> Array:
     return rest / rest.sum(axis=0)
 
 
-def _split(starts: Starts, q: Array, free: int, full: int, style: int, uniforms: Array) -> Array:
+def _split(
+    starts: Partitions, q: Array, free: int, full: int, style: int, uniforms: Array
+) -> Array:
     """Hand over half of a component along its longest axis or, later, the rows near one of its."""
     rest = _merge(starts, q, free)
     weights = rest[full] * starts.weights

@@ -1,4 +1,4 @@
-"""Matching the components of different draws, or of different fits, by the rows that they claim."""
+"""Matching the components of different draws or fits, usually by the rows that they claim."""
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -15,14 +15,24 @@ class Matcher:
     """Orders components to agree with a reference point, on enough rows to tell them apart."""
 
     def __init__(self, sweep: Sweep, reference: Beliefs) -> None:
-        data = sweep.data
-        if len(data) > 2 * _ROWS:
-            data = sweep.joint.subsample(data, _ROWS, np.random.default_rng(0))
-        self._rows = Sweep(sweep.joint, data, sweep.threads)
-        self._target = self._claims(reference)[0] / data.frequencies()
+        self._joint, data = sweep.joint, sweep.data
+        if self._joint.has_labels and len(data) > 2 * _ROWS:
+            data = self._joint.subsample(data, _ROWS, np.random.default_rng(0))
+        self._rows = Sweep(self._joint, data, sweep.threads) if data is not sweep.data else sweep
+        self._weights = data.frequencies() if self._joint.has_labels else 1.0
+        self._target = self._claims(reference)[0] / self._weights
 
     def _claims(self, points: Beliefs) -> Array:
-        return np.nan_to_num(self._rows.marginals(points))
+        """(batch, k, anything) what tells components apart: their rows, or else their values."""
+        if self._joint.has_labels:
+            return np.nan_to_num(self._rows.marginals(points))
+        shape = batch_size(points), self._joint.k, -1
+        own = [
+            ((points[name].typical - block.guess) / block.unit).reshape(shape)
+            for name, block in self._joint.blocks.items()
+            if block.dims[:1] == ("component",) and name in points and self._joint.k > 1
+        ]
+        return np.nan_to_num(np.concatenate([np.zeros((*shape[:2], 1)), *own], axis=2))
 
     def _best(self, claims: Array) -> Array:
         overlaps, orders = self._target @ claims.mT, np.empty(claims.shape[:2], dtype=np.intp)
@@ -45,5 +55,5 @@ class Matcher:
 
         for _ in range(3):
             orders, sums = self._rows.in_pieces(match, members)
-            self._target = sums.sum(axis=0) / len(members) / self._rows.data.frequencies()
+            self._target = sums.sum(axis=0) / len(members) / self._weights
         return orders

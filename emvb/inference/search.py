@@ -9,14 +9,14 @@ from emvb.inference import moves
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, DEGENERATE, RUNNING, Runs, Stopping
 from emvb.inference.race import AGREEMENT, race, standings, winner
-from emvb.inference.starts import Starts
+from emvb.inference.starts import Partitions, Starts
 from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
+from emvb.joint import Joint
 from emvb.priors import Beliefs
 from emvb.priors.block import off_the_edge, permuted
 from emvb.protocols import UNUSED, Shard
 
-DEFAULT_RESTARTS = 30
 #: Starts are searched on a subsample of at least this many rows when the data have many more.
 SEARCH_ROWS = 10_000
 
@@ -50,7 +50,12 @@ class Tally:
 
 @dataclass(frozen=True, eq=False)
 class Optimum:
-    """The winning run, with its components in the standard order."""
+    """The winning run, with its components in the standard order.
+
+    Attributes:
+        memory: What its last local step left, unless the order had to change.
+        draws: For Monte Carlo EM, the draws in its last E-step.
+    """
 
     beliefs: Beliefs
     start: Beliefs
@@ -61,17 +66,14 @@ class Optimum:
     iterations: int
     history: Array
     tally: Tally
+    memory: Array | None = None
+    draws: int = 0
 
 
 def climb(ascent: Ascent, beliefs: Beliefs, stopping: Stopping) -> Optimum:
-    """One run from given beliefs. Points that the method keeps as distributions start VB's q(z)."""
+    """One run from given beliefs."""
     states = States(ascent)
-    if not states.fits(beliefs):
-        statistics = ascent.sweep.total(
-            lambda shard: ascent.sweep.joint.local_step(beliefs)(shard).statistics()
-        )
-        beliefs = ascent.m_step(statistics, beliefs)
-    runs = race(states, states.pack(beliefs), stopping)
+    runs = race(states, states.start(beliefs), stopping)
     return _optimum(runs, _tally(runs, runs, 0))
 
 
@@ -88,15 +90,22 @@ def search(
             sample = replace(sample, weights=sample.frequencies() * data.n / sample.n)
         return States(replace(ascent, sweep=Sweep(joint, sample, ascent.sweep.threads)))
 
-    starts = Starts(sampled() if len(data) > 1.5 * rows else whole, rng)
-    if restarts == 1 and not grow:
-        runs = race(whole, starts.fresh(1), stopping)
+    def on_all_rows(states: Array) -> Array:
+        return whole.pack(whole.unpack(states))
+
+    alone = (restarts or joint.restarts) == 1
+    # A model with one optimum starts on all its rows, since a sample would gain it nothing.
+    is_large = len(data) > 1.5 * rows and (joint.has_labels or not alone)
+    starts = Starts.of(sampled() if is_large else whole, rng)
+    if alone and not grow:
+        first = starts.fresh(1)
+        runs = race(whole, on_all_rows(first) if is_large else first, stopping)
         return _optimum(runs, _tally(runs, runs, 0))
 
     opening, best, accepted = _explore(starts, stopping, restarts, grow)
     if starts.states is not whole and standings(best).max() == -np.inf:
         # What collapses on a sample need not do so on all the rows.
-        starts = Starts(whole, rng)
+        starts = Starts.of(whole, rng)
         opening, best, accepted = _explore(starts, stopping, restarts, grow)
     if starts.states is whole:
         return _optimum(best, _tally(opening, best, accepted))
@@ -107,15 +116,17 @@ def search(
     ]
     others = []
     # A sample can miss a rare cluster, or be too small to justify a component under a prior.
-    if len(strangers := _strangers(whole, finalists[0][0])):
+    if joint.has_labels and len(strangers := _strangers(whole, on_all_rows(finalists[0][0][None]))):
         others.append(sampled(strangers))
-    if best.counts[winner(best)].min() < UNUSED:
+    if joint.has_labels and best.counts[winner(best)].min() < UNUSED:
         others.append(sampled(inflated=True))
     for states in others:
-        opening, best, accepted = _explore(Starts(states, rng), stopping, restarts, grow)
+        opening, best, accepted = _explore(Starts.of(states, rng), stopping, restarts, grow)
         finalists.append((best.state[winner(best)], _tally(opening, best, accepted)))
     states_found, tallies = zip(*finalists, strict=True)
-    resumed = off_the_edge(joint.blocks, whole.unpack(np.array(states_found)))
+    resumed = off_the_edge(
+        joint.blocks, whole.unpack(np.array([s[: whole.size] for s in states_found]))
+    )
     final = race(whole, whole.pack(resumed), stopping)
     level = np.abs(final.value - final.value[winner(final)]) < AGREEMENT
     return _optimum(final, tallies[int(np.argmax(level))])
@@ -123,7 +134,7 @@ def search(
 
 def _effort(states: States) -> float:
     """The share of the usual number of starts and moves that the problem's cost allows."""
-    return min(max(_COSTLY / states.sweep.work, 0.2), 1.0)
+    return min(max(_COSTLY / states.ascent.work, 0.2), 1.0)
 
 
 def _explore(
@@ -131,18 +142,20 @@ def _explore(
 ) -> tuple[Runs, Runs, int]:
     """The race of the starts, the race that holds the final winner, and the moves between them."""
     k = starts.k
-    if grow:
+    if grow and isinstance(starts, Partitions):
         first = starts.from_guesses([lambda: np.eye(k, 1).repeat(len(starts.data), axis=1)])
     else:
-        usual = round(DEFAULT_RESTARTS * _effort(starts.states))
-        first = starts.fresh(restarts or (usual if k > 1 else 1))
+        usual = round(starts.states.joint.restarts * _effort(starts.states))
+        first = starts.fresh(restarts or max(usual, 1))
     opening = race(starts.states, first, stopping)
+    if not isinstance(starts, Partitions):
+        return opening, opening, 0
     return opening, *_improve(opening, starts, stopping)
 
 
 def _strangers(states: States, state: Array) -> Array:
     """The worst-fitting rows, if they fit far worse than the tails of the model would explain."""
-    infer = states.joint.local_step(states.unpack(state[None]))
+    infer = states.joint.local_step(states.unpack(state))
 
     def worst(shard: Shard) -> tuple[Array, Array, float]:
         scores = infer(shard).normalisers[0, : shard.size]
@@ -157,7 +170,7 @@ def _strangers(states: States, state: Array) -> Array:
     return index[strange] if len(strange) >= 5 else index[:0]
 
 
-def _improve(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, int]:
+def _improve(runs: Runs, starts: Partitions, stopping: Stopping) -> tuple[Runs, int]:
     """Race split-and-merge moves from the winner, for as long as one of them beats it."""
     states, accepted = runs.states, 0
     k, blocks = states.joint.k, states.joint.blocks.values()
@@ -203,19 +216,33 @@ def _tally(opening: Runs, best: Runs, accepted: int, run: int | None = None) -> 
 
 
 def _optimum(runs: Runs, tally: Tally) -> Optimum:
-    run, joint = winner(runs), runs.states.joint
-    beliefs, start = (
-        runs.states.unpack(s[run : run + 1].copy()) for s in (runs.state, runs.starts)
-    )
-    order = joint.order(beliefs)
-    return Optimum(
-        beliefs=permuted(joint.blocks, beliefs, order),
-        start=permuted(joint.blocks, start, order),
+    run, states = winner(runs), runs.states
+    beliefs, start = (states.unpack(s[run : run + 1].copy()) for s in (runs.state, runs.starts))
+    found = Optimum(
+        beliefs=beliefs,
+        start=start,
         value=float(runs.value[run]),
-        counts=runs.counts[run, order[0]],
+        counts=runs.counts[run],
         status=runs.status[run],
         reason=runs.reasons[run],
         iterations=int(runs.iterations[run]),
         history=runs.history(run),
         tally=tally,
+        memory=runs.following[run : run + 1, states.size :].copy(),
+    )
+    return in_order(states.joint, found)
+
+
+def in_order(joint: Joint, found: Optimum) -> Optimum:
+    """The standard one of an optimum's symmetric copies."""
+    standard = joint.canonical(found.beliefs)
+    order = joint.order(standard)
+    if standard is found.beliefs and (order == np.arange(joint.k)).all():
+        return found
+    return replace(
+        found,
+        beliefs=permuted(joint.blocks, standard, order),
+        start=permuted(joint.blocks, found.start, order),
+        counts=found.counts[order[0]] if joint.k > 1 else found.counts,
+        memory=None,
     )

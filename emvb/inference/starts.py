@@ -1,7 +1,8 @@
-"""Where runs start: an M-step from a guess at the labels. No guess depends on the data's units."""
+"""Where runs start: where the model says or, with labels, at an M-step from a guess at them."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from emvb.arrays import Array, Rng
 from emvb.inference.states import States
 from emvb.kernels.clustering import partition
 from emvb.kernels.simd import padded
-from emvb.priors.block import guesses
+from emvb.priors import Role
+from emvb.priors.block import batch_size, guesses
 from emvb.protocols import Shard
 
 #: Makes q(z) as (k, rows). Guesses are made on demand, so that only a few exist at once.
@@ -22,12 +24,30 @@ class Starts:
     def __init__(self, states: States, rng: Rng) -> None:
         self.states, self.rng = states, rng
         self.data, self.k = states.sweep.data, states.joint.k
+
+    @staticmethod
+    def of(states: States, rng: Rng) -> "Starts":
+        return (Partitions if states.joint.has_labels else Starts)(states, rng)
+
+    def fresh(self, count: int) -> Array:
+        points = self.states.joint.start(self.data, count, self.rng)
+        fixed = [n for n, block in self.states.joint.blocks.items() if block.role is Role.FIXED]
+        neutral = guesses(self.states.joint.blocks, batch_size(points))
+        return self.states.start(neutral | points | {name: neutral[name] for name in fixed})
+
+
+class Partitions(Starts):
+    """Starts for a joint with a label for each row. No guess depends on the data's units."""
+
+    def __init__(self, states: States, rng: Rng) -> None:
+        super().__init__(states, rng)
+        self.joint: Any = states.joint
         self.weights = self.data.frequencies()
 
     @cached_property
     def points(self) -> Array:
         """The rows as standardised points (dimensions, rows)."""
-        return self.states.joint.embed(self.data)
+        return self.joint.embed(self.data)
 
     @cached_property
     def _whitened(self) -> Array:
@@ -66,7 +86,7 @@ class Starts:
 
     def from_guesses(self, made: Sequence[Guess]) -> Array:
         """One M-step from each guess, blurred so that every component sees every row a little."""
-        sweep, joint = self.states.sweep, self.states.joint
+        sweep, joint = self.states.sweep, self.joint
         blur = 0.1 / max(self.data.n, len(self.data), self.k)
 
         def maximise(indices: Array) -> tuple[Array]:

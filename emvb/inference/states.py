@@ -7,14 +7,14 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.inference.em import Ascent
 from emvb.priors import Beliefs, Point, Role
-from emvb.priors.block import prior_beliefs
+from emvb.priors.block import batch_size
 from emvb.priors.supports import flatten
 
 _APPROACH = 0.99
 
 
 class States:
-    """The EM map on arrays of shape (runs, numbers in a belief)."""
+    """The EM map on arrays with a row for each run: `size` numbers for θ, and then its memory."""
 
     def __init__(self, ascent: Ascent) -> None:
         self.ascent, self.sweep, self.joint = ascent, ascent.sweep, ascent.sweep.joint
@@ -22,7 +22,7 @@ class States:
         end = 0
         for name, block in self.joint.blocks.items():
             is_posterior = block.role is Role.POSTERIOR
-            template = prior_beliefs({name: block}, 1)[name] if is_posterior else Point(block.guess)
+            template = block.posterior_template() if is_posterior else Point(block.guess)
             slots = []
             for array in template.arrays.values():
                 slots.append((slice(end, end := end + math.prod(array.shape)), array.shape[1:]))
@@ -38,9 +38,20 @@ class States:
             for name, (kind, slots) in self._slots.items()
         )
 
-    def pack(self, beliefs: Beliefs) -> Array:
+    def pack(self, beliefs: Beliefs, memory: Array | None = None) -> Array:
         arrays = [array for name in self._slots for array in beliefs[name].arrays.values()]
-        return np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)
+        if memory is None:
+            memory = self.sweep.blank_memory(len(arrays[0]), self.ascent.q)
+        return np.concatenate([*map(flatten, arrays), memory], axis=1)
+
+    def start(self, beliefs: Beliefs) -> Array:
+        """States from any beliefs. Points that the method keeps as distributions start q(z)."""
+        if self.fits(beliefs):
+            return self.pack(beliefs)
+        memory = self.sweep.blank_memory(batch_size(beliefs), self.ascent.q)
+        infer = self.sweep.local(beliefs, self.ascent.q, memory)
+        statistics = self.sweep.total(lambda shard: infer(shard).statistics())
+        return self.pack(self.ascent.m_step(statistics, beliefs), memory)
 
     def unpack(self, states: Array) -> Beliefs:
         return {
@@ -48,12 +59,15 @@ class States:
             for name, (kind, slots) in self._slots.items()
         }
 
-    def step(self, states: Array) -> tuple[Array, ...]:
+    def step(self, states: Array, bold: bool = False) -> tuple[Array, ...]:
         """F at each state, its components' effective rows, and the state that follows it."""
+        m_step = self.joint.leap if bold else self.ascent.m_step
 
         def one(piece: Array) -> tuple[Array, ...]:
-            expectation, following = self.ascent.iterate(self.unpack(piece))
-            return expectation.value, expectation.counts, self.pack(following)
+            beliefs, memory = self.unpack(piece), piece[:, self.size :].copy()
+            expectation = self.ascent.e_step(beliefs, memory)
+            following = m_step(expectation.statistics, beliefs)
+            return expectation.value, expectation.counts, self.pack(following, memory)
 
         return self.sweep.in_pieces(one, states)
 

@@ -15,10 +15,12 @@ from threadpoolctl import ThreadpoolController
 
 from emvb.arrays import Array
 from emvb.data import Data
+from emvb.joint import Joint
 from emvb.kernels.simd import LANES
-from emvb.priors import Beliefs
+from emvb.priors import Beliefs, Moments
+from emvb.priors.block import batch_size
 from emvb.priors.distribution import reveal
-from emvb.protocols import Joint, Shard
+from emvb.protocols import EXACT_Q, Local, Q, Shard
 
 #: Numbers in one shard's table or encoding; in the tables of one piece of a batch; and in all the
 #: encodings, if they are to be kept between passes.
@@ -35,22 +37,20 @@ class Sweep:
     ) -> None:
         self.joint, self.data = joint, data
         self.threads = threads or available_threads()
-        widest = max(joint.k, joint.width)
+        widest = max(joint.scratch, joint.width)
         self.spans = joint.spans(data, max(32, SHARD_CELLS // widest // LANES) * LANES)
         longest = max(span.rows.stop - span.rows.start for span in self.spans)
         state = sum(block.guess.size for block in joint.blocks.values())
-        self.piece = max(1, PIECE_CELLS // (longest * joint.k + 8 * state))
+        self.piece = max(1, PIECE_CELLS // (longest * joint.scratch + 8 * state))
         small = len(self.spans) == 1 or len(data) * (joint.width + 1) <= CACHED_CELLS
         self._keep = keep and small
         self._shards: dict[int, Shard] = {}
+        self._slots: dict[str, dict[int, slice]] = {}
 
     @cached_property
-    def work(self) -> int:
-        """Roughly the nanoseconds that one E-step takes."""
-        parameters = sum(block.guess.size for block in self.joint.blocks.values())
-        # Forward-backward and the integration of missing cells each cost several plain passes.
-        burden = (1 if self.spans[0].edges is None else 3) * (2 if self.data.missing else 1)
-        return burden * len(self.data) * (4 * self.joint.k + parameters // 8)
+    def work(self) -> float:
+        """Roughly the nanoseconds that one exact E-step takes."""
+        return self.joint.work(self.data)
 
     def _shard(self, index: int) -> Shard:
         if (shard := self._shards.get(index)) is None:
@@ -69,16 +69,63 @@ class Sweep:
             return function(self._shard(0))
         return reduce(add, self.map(function))
 
-    def log_likelihood(self, points: Beliefs, hard: bool = False) -> Array:
-        """(batch,) ln p(x; θ) or, if `hard`, ln p(x, z; θ) at the likeliest z."""
-        infer = self.joint.local_step(points, hard)
+    def _memory_slots(self, q: Q) -> dict[int, slice]:
+        """Each shard's part of the memory, by its first row."""
+        if q.family not in self._slots:
+            sizes = self.map(lambda shard: self.joint.memory(shard, q)) if q != EXACT_Q else ()
+            ends = np.cumsum([0, *sizes]).tolist()
+            parts = zip(self.spans, ends, ends[1:], strict=False)
+            self._slots[q.family] = {span.rows.start: slice(a, b) for span, a, b in parts if b > a}
+        return self._slots[q.family]
+
+    def blank_memory(self, batch: int, q: Q) -> Array:
+        """What local steps start from when there have been none."""
+        size = max((slot.stop for slot in self._memory_slots(q).values()), default=0)
+        return np.full((batch, size), np.nan)
+
+    def local(
+        self, beliefs: Beliefs, q: Q = EXACT_Q, memory: Array | None = None
+    ) -> Callable[[Shard], Local]:
+        """The local step, which starts from the `memory` of an earlier one and overwrites it."""
+        step, slots = self.joint.local_step(beliefs, q), self._memory_slots(q)
+
+        def remembering(shard: Shard) -> Local:
+            slot = slots.get(shard.span.rows.start, slice(0, 0))
+            if memory is None:
+                blank = np.full((batch_size(beliefs), slot.stop - slot.start), np.nan)
+                return step(shard._replace(memory=blank))
+            local = step(shard._replace(memory=(own := memory[:, slot].copy())))
+            memory[:, slot] = own
+            return local
+
+        return remembering if slots else step
+
+    def log_likelihood(self, points: Beliefs, q: Q = EXACT_Q) -> Array:
+        """(batch,) ln p(x; θ), or the bound on it that a family of q(z) gives."""
+        infer = self.local(points, q)
         return reveal(self.total(lambda shard: infer(shard).bound))
 
-    def marginals(self, beliefs: Beliefs, hard: bool = False) -> Array:
-        """(batch, k, rows) frequency × q(z), for all the rows at once."""
-        infer = self.joint.local_step(beliefs, hard)
+    def marginals(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Array:
+        """(batch, k, rows) frequency × q(z) for labels, for all the rows at once."""
+        infer = self.local(beliefs, q)
         pieces = self.map(lambda shard: infer(shard).marginals[:, :, : shard.size])
         return np.concatenate(list(pieces), axis=2)
+
+    def latents(self, beliefs: Beliefs, q: Q = EXACT_Q, memory: Array | None = None) -> Beliefs:
+        """The moments of the latent variables that a fit keeps, pooled over the batch."""
+        if not self.joint.kept:
+            return {}
+        infer = self.local(beliefs, q, memory)
+        parts = list(
+            self.map(lambda shard: {n: m.pooled() for n, m in infer(shard).latents().items()})
+        )
+        return {
+            name: Moments(
+                np.concatenate([part[name].mean for part in parts], axis=1),
+                np.concatenate([part[name].covariance for part in parts], axis=1),
+            )
+            for name in parts[0]
+        }
 
     def in_pieces(
         self, function: Callable[[Array], tuple[Array, ...]], batch: Array
@@ -111,6 +158,9 @@ def add(left: Any, right: Any) -> Any:
 
 
 def available_threads() -> int:
+    """The cores that the process may use, or OMP_NUM_THREADS, which job schedulers set."""
+    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(stated):
+        return int(stated)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

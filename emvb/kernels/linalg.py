@@ -8,6 +8,9 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels.simd import helper, kernel
 
+#: Above this size LAPACK is faster, in spite of a Python call for each matrix.
+_LARGE = 40
+
 
 @helper
 def invert_cholesky(work: Array, size: int) -> float:
@@ -44,10 +47,26 @@ def _whiten(matrices: Array) -> Array:
     return log_dets
 
 
+def _whiten_large(matrices: Array) -> Array:
+    from scipy.linalg import lapack
+
+    log_dets = np.full(len(matrices), np.nan)
+    for m, matrix in enumerate(matrices):
+        # LAPACK sees the transpose, so its upper triangle is our lower one.
+        root, failure = lapack.dpotrf(matrix.T, lower=0, overwrite_a=1)
+        if failure or not np.isfinite(root.diagonal()).all():
+            matrix[:] = np.nan
+            continue
+        log_dets[m] = 2 * np.log(root.diagonal()).sum()
+        matrix[:] = lapack.dtrtri(root, lower=0, overwrite_c=1)[0].T
+    return log_dets
+
+
 def whiten(matrices: Array) -> tuple[Array, Array]:
     """For each A in (..., b, b): the lower triangular W with A⁻¹ = Wᵀ W, and ln |A|."""
     factors = np.array(matrices, dtype=np.float64, order="C")
-    log_dets = _whiten(factors.reshape(-1, *factors.shape[-2:]))
+    solve = _whiten if factors.shape[-1] <= _LARGE else _whiten_large
+    log_dets = solve(factors.reshape(-1, *factors.shape[-2:]))
     return factors, log_dets.reshape(factors.shape[:-2])
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data.profile import Profile
 from emvb.errors import InputError, require_count
-from emvb.models.joint import Joint
-from emvb.priors.block import prior_beliefs, public_values, sample_blocks
+from emvb.joint import Joint
+from emvb.priors.block import prior_beliefs, sample_blocks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,7 @@ class Simulation:
     Attributes:
         data: (rows, columns): numbers, or objects if the model was fitted to labels.
         columns: The columns' names.
-        labels: (rows,) each row's component.
+        labels: (rows,) each row's component or, in a model without any, its latent variables.
         sequence: (rows,) each row's sequence, which `fit` takes as `sequence=`.
         parameters: The θ that was used, shaped like `Fit.parameters`.
     """
@@ -85,5 +85,5 @@ def simulate(joint: Joint, n: int | Sequence[int], rng: Rng) -> Simulation:
         raise
     except ValueError as error:
         raise InputError(f"cannot draw rows from these parameters: {error}") from error
-    parameters = {name: value[0] for name, value in public_values(joint.blocks, points).items()}
-    return Simulation.of(rows, labels, lengths, parameters, joint.family.profile)
+    parameters = {name: value[0] for name, value in joint.report(points).items()}
+    return Simulation.of(rows, labels, lengths, parameters, joint.profile)

@@ -1,40 +1,15 @@
 """How the labels z depend on one another: the half of a model that is not its family."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from emvb.arrays import Array, Parameters, Rng
-from emvb.data import Data
 from emvb.priors import Beliefs, Dirichlet
 from emvb.priors.distribution import weigh
 from emvb.priors.part import Part
-from emvb.protocols import Fold, Shard, Span
-
-NO_ROWS = np.empty(0, dtype=np.intp)
-
-
-def priority_sample(weights: Array, count: int, rng: Rng) -> tuple[Array, Array]:
-    """`count` units, a heavy one surely and light ones by chance, and the weight of each.
-
-    Priority sampling (Duffield, Lund and Thorup, 2007), scaled so that a light unit counts as at
-    most one observation. The units come in order.
-    """
-    if count >= len(weights):
-        return np.arange(len(weights)), weights
-    uniforms = rng.uniform(1e-300, 1, len(weights))
-    priorities = np.divide(weights, uniforms, out=uniforms)
-    order = np.argpartition(priorities, -count - 1)
-    chosen, bar = np.sort(order[-count:]), priorities[order[-count - 1]]
-    return chosen, np.maximum(weights[chosen], bar) / max(bar, 1)
-
-
-def with_favoured(units: Array, weights: Array, favoured: Array) -> tuple[Array, Array]:
-    """A sample's units and weights, with more units that count once each."""
-    extra = np.setdiff1d(favoured, units)
-    order = np.argsort(joined := np.append(units, extra))
-    return joined[order], np.append(weights, np.ones(len(extra)))[order]
+from emvb.protocols import DRAWS, EXACT, MODE, Q, Shard
 
 
 class Inferred(NamedTuple):
@@ -46,9 +21,16 @@ class Inferred(NamedTuple):
     statistics: Parameters
 
 
+def draws_for(frequencies: Array, q: Q) -> Array:
+    """How many times to draw each unit's labels. One that stands for several is drawn for each."""
+    return np.clip(np.ceil(q.draws * frequencies), 1, 2**53).astype(np.int64)
+
+
 @dataclass(frozen=True)
 class Structure(Part):
     """p(z | θ). Every block is a set of probability vectors, and its statistics are counts."""
+
+    families: ClassVar[tuple[str, ...]] = (EXACT, MODE, DRAWS)
 
     def conditional(self, name: str, statistics: Parameters, beliefs: Beliefs) -> Dirichlet:
         return self.blocks[name].base.updated(statistics[name])
@@ -66,34 +48,24 @@ class Structure(Part):
         """For each block, the rows whose labels share a factor with it: 0 is this, 1 the last."""
         raise NotImplementedError
 
-    def edges(self, data: Data) -> Array:
-        """Where each unit that is independent of the others starts, and where the last ends."""
-        raise NotImplementedError
+    def memory(self, k: int, shard: Shard, q: Q) -> int:
+        """As `Joint.memory`."""
+        return 0
 
-    def prepare(self, data: Data) -> Data:
-        """Training data without whatever carries no information."""
-        raise NotImplementedError
+    def work(self, k: int, q: Q) -> float:
+        """Roughly the nanoseconds for each row that a q takes beyond the exact one's."""
+        # Many draws are made at once, as binomial counts.
+        return k * min(4 * q.draws, 50)
 
-    def condense(self, data: Data) -> Data:
-        """Discrete data with the same likelihood and, if possible, fewer rows."""
-        return data
+    def infer(self, potential: Parameters, table: Array, shard: Shard, q: Q) -> Inferred:
+        """Turn a family's table of scores into frequency × q(z), in place.
 
-    def spans(self, data: Data, rows: int) -> list[Span]:
-        raise NotImplementedError
-
-    def infer(self, potential: Parameters, table: Array, shard: Shard, hard: bool) -> Inferred:
-        """Turn a family's table of scores into frequency × q(z), in place."""
+        Under draws, the bound and the normalisers are those of the exact q that is drawn from.
+        """
         raise NotImplementedError
 
     def count(self, marginals: Array, shard: Shard) -> Parameters:
         """The statistics of a q(z) that is the product of its marginals (batch, k, rows)."""
-        raise NotImplementedError
-
-    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array = NO_ROWS) -> Data:
-        raise NotImplementedError
-
-    def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:
-        """Splits for held-out scoring that respect the dependence between rows."""
         raise NotImplementedError
 
     def sample(self, values: Parameters, lengths: Array, rng: Rng) -> Array:

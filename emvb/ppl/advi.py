@@ -18,7 +18,7 @@ def to_approximation(problem: Problem, q: GaussianQ, full_rank: bool) -> Any:
     """q as a `pm.MeanField` or `pm.FullRank`, which store each scale through a softplus."""
     scales = q.root.diagonal()
     rho = scales + np.log(-np.expm1(-scales))
-    with build(problem.joint(), problem.data), uncompiled():
+    with build(problem.joint(), problem.condensed), uncompiled():
         approximation = pm.FullRank() if full_rank else pm.MeanField()
     stored = approximation.groups[0].shared_params
     stored["mu"].set_value(q.mean)
@@ -43,7 +43,7 @@ def _quiet() -> Iterator[None]:
 
 def stock_fit(problem: Problem, steps: int, rng: Rng) -> tuple[GaussianQ, Array]:
     """`pm.fit` with every default, and its history of one-draw ELBO estimates."""
-    with build(problem.joint(), problem.data), _quiet():
+    with build(problem.joint(), problem.condensed), _quiet():
         approximation = pm.fit(steps, random_seed=int(rng.integers(2**31)), progressbar=False)
     stored = {name: v.get_value() for name, v in approximation.groups[0].shared_params.items()}
     history = np.column_stack([np.arange(steps), -approximation.hist])

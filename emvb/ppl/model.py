@@ -16,18 +16,21 @@ from emvb.data import Data
 from emvb.errors import InputError
 from emvb.inference.density import Density
 from emvb.inference.sweep import Sweep
+from emvb.joint import Joint
 from emvb.kernels.simd import padded
+from emvb.layouts import edges_of
 from emvb.models import Model, Spec
-from emvb.models.hmm import Markov, edges_of
-from emvb.models.joint import Joint
+from emvb.models.hmm import Markov
+from emvb.models.labels import LabelJoint
 from emvb.models.mixture import Independent
 from emvb.models.structure import Structure
 from emvb.ppl import emissions
 from emvb.ppl.priors import declare
+from emvb.ppl.summed import LogJoint
 from emvb.priors import IMPOSSIBLE, Point, Role
 from emvb.priors.block import parents_first
 from emvb.problem import Problem
-from emvb.protocols import Shard, Span
+from emvb.protocols import EXACT_Q, Shard, Span
 
 _CONFIRMED_ROWS = 300
 _confirmed: WeakSet[Problem] = WeakSet()
@@ -38,20 +41,39 @@ def uncompiled() -> Any:
     return pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
 
 
-def to_pymc(model: Model | Spec, data: Any, **roles: Any) -> pm.Model:
+def to_pymc(model: Model | Spec, data: Any = None, **roles: Any) -> pm.Model:
     """The model as a `pm.Model`, under the same prior as every other method.
 
     Its variables are named like `Fit.parameters`, and the data are the variable `observed`.
     `roles` are `columns`, `weights`, `sequence` and `labels`.
     """
-    problem = Problem.of(model, data, **roles)
+    problem = Problem.of(model, data, **roles).for_sampling
     if points := problem.joint().named(Role.MAXIMUM):
         raise InputError(f"PyMC has no point estimates: fix {', '.join(points)}, or make it random")
-    problem.sweep(Role.MODE)
-    return build(problem.joint(), problem.data)
+    problem.density()
+    return build(problem.joint(), problem.data if problem.joint().has_labels else problem.condensed)
 
 
+def _declared(joint: Joint) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for name in parents_first(joint.blocks):
+        block = joint.blocks[name]
+        tensors[name] = declare(name, block, tensors.get(block.parent or ""))
+    return tensors
+
+
+@singledispatch
 def build(joint: Joint, data: Data) -> pm.Model:
+    """The priors as PyMC's own variables, and the likelihood from the E-step as a potential."""
+    with pm.Model(coords=joint.coords) as model:
+        tensors = _declared(joint)
+        total = LogJoint(Sweep(joint, data, 1))(*(tensors[name] for name in joint.blocks))[0]
+        pm.Potential("likelihood", total - sum(pm.logp(v, v).sum() for v in model.free_RVs))
+    return model
+
+
+@build.register
+def _(joint: LabelJoint, data: Data) -> pm.Model:
     values = np.asarray(data.values, dtype=float)
     seen = ~np.isnan(values)
     # A missing cell holds a stand-in that is inside the support and never reaches the density.
@@ -79,10 +101,7 @@ def build(joint: Joint, data: Data) -> pm.Model:
 
     coords = joint.coords | {"row": np.arange(len(data)), "observed_column": data.columns}
     with pm.Model(coords=coords) as model:
-        tensors: dict[str, Any] = {}
-        for name in parents_first(joint.blocks):
-            block = joint.blocks[name]
-            tensors[name] = declare(name, block, tensors.get(block.parent or ""))
+        tensors = _declared(joint)
         pm.CustomDist(
             "observed",
             pt.concatenate([tensors[name].ravel() for name in shapes]),
@@ -133,7 +152,7 @@ class _ForwardBackward(Op):
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         scores, initial, transitions = (np.array(array[None], order="C") for array in inputs)
         potential, table = {"initial": initial, "transitions": transitions}, padded(scores)
-        bound, _, _, counts = self.structure.infer(potential, table, self.shard, hard=False)
+        bound, _, _, counts = self.structure.infer(potential, table, self.shard, q=EXACT_Q)
         results = bound, table[..., : self.shard.size], counts["initial"], counts["transitions"]
         for output, result in zip(outputs, results, strict=True):
             output[0] = np.array(result[0])

@@ -12,7 +12,7 @@ from emvb import priors
 from emvb.arrays import Array, Rng
 from emvb.kernels.linalg import invert
 from emvb.priors import Block, Role
-from emvb.priors.supports import Covariances, Positive, UnitInterval
+from emvb.priors.supports import Covariance, Covariances, Positive, UnitInterval
 
 
 def declare(name: str, block: Block, parent: Any) -> Any:
@@ -21,7 +21,9 @@ def declare(name: str, block: Block, parent: Any) -> Any:
     if block.role is Role.FIXED or not support.size:
         return pt.as_tensor(block.guess[0])
     variable = _variable(block.prior, name, block, parent)
-    if isinstance(support, Covariances):
+    if isinstance(support, Covariance):
+        pm.Deterministic(name, variable[0, 0], dims=block.dims)
+    elif isinstance(support, Covariances):
         pm.Deterministic(name, full_matrices(variable, support), dims=block.dims)
     return variable
 
@@ -64,6 +66,21 @@ def _(prior: priors.Gamma, name: str, block: Block, parent: Any) -> Any:
 
 
 @_variable.register
+def _(prior: priors.InverseGamma, name: str, block: Block, parent: Any) -> Any:
+    return pm.InverseGamma(name, prior.shape, prior.scale, dims=block.dims)
+
+
+@_variable.register
+def _(prior: priors.GivenPrecisions, name: str, block: Block, parent: Any) -> Any:
+    return pm.Normal(name, prior.mean, parent.ravel() ** -0.5, dims=block.dims)
+
+
+@_variable.register
+def _(prior: priors.GivenCovariance, name: str, block: Block, parent: Any) -> Any:
+    return _normal(name, block, prior.mean, parent[0])
+
+
+@_variable.register
 def _(prior: priors.WarpedNormal, name: str, block: Block, parent: Any) -> Any:
     kinds = {Positive: pm.LogNormal, UnitInterval: pm.LogitNormal}
     return kinds.get(type(prior.support), pm.Normal)(name, prior.centre, prior.sd, dims=block.dims)
@@ -82,8 +99,8 @@ def _(prior: priors.Normal, name: str, block: Block, parent: Any) -> Any:
 def _normal(name: str, block: Block, mean: Array, blocks: Any) -> Any:
     # Always by covariance: a batched `tau=` gives a wrong density when k equals d.
     if blocks.type.shape[-1] == 1:
-        return pm.Normal(name, mean, pt.sqrt(blocks[:, :, 0, 0]), dims=block.dims)
-    return pm.MvNormal(name, mean, chol=pt.linalg.cholesky(blocks[:, 0]), dims=block.dims)
+        return pm.Normal(name, mean, pt.sqrt(blocks[..., 0, 0]), dims=block.dims)
+    return pm.MvNormal(name, mean, chol=pt.linalg.cholesky(blocks[..., 0, :, :]), dims=block.dims)
 
 
 @_variable.register

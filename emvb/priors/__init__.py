@@ -2,8 +2,9 @@
 
 from emvb.priors.block import Beliefs, Block, Role
 from emvb.priors.dirichlet import Beta, Dirichlet
-from emvb.priors.distribution import IMPOSSIBLE, Curve, Distribution, Point
-from emvb.priors.gamma import Gamma
+from emvb.priors.distribution import IMPOSSIBLE, Curve, Distribution, Moments, Point
+from emvb.priors.gamma import Gamma, InverseGamma
+from emvb.priors.hierarchical import GivenCovariance, GivenPrecisions
 from emvb.priors.normal import Normal, ScaledNormal, WarpedNormal
 from emvb.priors.wishart import InverseWishart
 
@@ -16,7 +17,11 @@ __all__ = [
     "Dirichlet",
     "Distribution",
     "Gamma",
+    "GivenCovariance",
+    "GivenPrecisions",
+    "InverseGamma",
     "InverseWishart",
+    "Moments",
     "Normal",
     "Point",
     "Role",

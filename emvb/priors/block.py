@@ -1,6 +1,6 @@
 """A block of parameters, and the roles that it can play in a fit."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -12,6 +12,7 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.errors import InputError
 from emvb.kernels.linalg import diagonal
 from emvb.priors.distribution import Point
+from emvb.priors.hierarchical import Child
 from emvb.priors.normal import ScaledNormal
 from emvb.priors.supports import Covariances, Support, flatten
 
@@ -46,7 +47,7 @@ class Block:
         guess: A neutral value, or the given one if it is fixed.
         unit: The size of a typical change, which makes distances free of the data's units.
         role: How it is learned.
-        parent: The covariance block that sets this block's scale, if any.
+        parent: The block that sets this block's scale, if any.
     """
 
     prior: Any
@@ -61,6 +62,12 @@ class Block:
     def base(self) -> Any:
         """What the statistics update: the prior if the role uses it, and otherwise a flat one."""
         return self.prior if self.role.uses_prior else self.prior.flat()
+
+    def posterior_template(self) -> Any:
+        """A batch of one distribution, of the kind and shape that VB keeps."""
+        if isinstance(self.prior, Child):
+            return self.prior.template()
+        return self.prior.map(lambda array: np.asarray(array)[None])
 
     def learn(self, conditional: Any, previous: Any) -> Any:
         """The belief that maximises F, given the block's complete conditional distribution."""
@@ -97,13 +104,7 @@ class Block:
         return belief.variance
 
     def permute(self, array: Array, orders: Array) -> Array:
-        """Reorder the components of each member of a batch; `orders` is (batch, k)."""
-        for axis, dim in enumerate(self.dims, start=1):
-            if dim in COMPONENT_DIMS and array.shape[axis] > 1:
-                trailing = array.ndim - axis - 1
-                index = orders.reshape(len(orders), *[1] * (axis - 1), -1, *[1] * trailing)
-                array = np.take_along_axis(array, index, axis)
-        return array
+        return permute(self.dims, array, orders)
 
     def read(self, name: str, given: Any) -> Array:
         """A user's value for the block, checked, as a batch of one."""
@@ -115,6 +116,16 @@ class Block:
             if not (np.isfinite(public).all() and faithful and support.contains(value)):
                 raise InputError(f"{name} must be {support.description}")
         return value
+
+
+def permute(dims: tuple[str, ...], array: Array, orders: Array) -> Array:
+    """Reorder the components of each member of a batch; `orders` is (batch, k)."""
+    for axis, dim in enumerate(dims, start=1):
+        if dim in COMPONENT_DIMS and array.shape[axis] > 1 and orders.shape[1] > 1:
+            trailing = array.ndim - axis - 1
+            index = orders.reshape(len(orders), *[1] * (axis - 1), -1, *[1] * trailing)
+            array = np.take_along_axis(array, index, axis)
+    return array
 
 
 def _reshaped(name: str, given: Any, support: Support) -> Array:
@@ -173,11 +184,13 @@ def public_values(blocks: Mapping[str, Block], beliefs: Beliefs) -> Parameters:
     return {name: block.support.publish(beliefs[name].mean) for name, block in blocks.items()}
 
 
-def read_points(blocks: Mapping[str, Block], given: Mapping[str, Any]) -> Beliefs:
+def read_points(
+    blocks: Mapping[str, Block], given: Mapping[str, Any], ignored: Collection[str] = ()
+) -> Beliefs:
     """A user's parameters as a batch of one. Blocks left out, and fixed ones, keep their guess."""
-    if unknown := [name for name in given if name not in blocks]:
+    if unknown := [name for name in given if name not in blocks and name not in ignored]:
         raise InputError(f"the model has no parameter {unknown[0]!r}; it has {', '.join(blocks)}")
-    free = [name for name in given if blocks[name].role is not Role.FIXED]
+    free = [name for name in given if name in blocks and blocks[name].role is not Role.FIXED]
     return guesses(blocks) | {name: Point(blocks[name].read(name, given[name])) for name in free}
 
 
@@ -205,6 +218,7 @@ def off_the_edge(blocks: Mapping[str, Block], beliefs: Beliefs) -> Beliefs:
     for name, block in blocks.items():
         if block.role in (Role.MAXIMUM, Role.MODE):
             value = beliefs[name].mean
-            stuck = (block.support.margin(value, block.unit) < 1e-6).any(axis=-1, keepdims=True)
+            stuck = block.support.margin(value, block.unit) < 1e-6
+            stuck = stuck.any(axis=-1, keepdims=True) if stuck.ndim > 1 else stuck
             moved[name] = Point(value + 1e-3 * stuck * (block.guess - value))
     return moved

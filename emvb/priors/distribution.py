@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from emvb.arrays import Array, Rng
-from emvb.kernels.linalg import whiten
+from emvb.kernels.linalg import diagonal, whiten
 
 #: Stands for ln 0 in scores. It is finite so that 0 × ln 0 = 0 needs no special case.
 IMPOSSIBLE = -1e100
@@ -98,6 +98,10 @@ class Point(Distribution, Whitened):
         return safe_log(self.mean)
 
     @property
+    def mean_inverse(self) -> Array:
+        return 1 / self.mean
+
+    @property
     def mean_log_complement(self) -> Array:
         return safe_log(1 - self.mean)
 
@@ -110,6 +114,24 @@ class Point(Distribution, Whitened):
 
     def sample(self, rng: Rng) -> Array:
         return self.mean
+
+
+@dataclass(frozen=True, eq=False)
+class Moments(Distribution):
+    """The mean (batch, units, b) and covariance (batch, units, b, b) of latent vectors."""
+
+    mean: Array
+    covariance: Array
+
+    @property
+    def variance(self) -> Array:
+        return diagonal(self.covariance)
+
+    def pooled(self) -> "Moments":
+        """The moments of an even mixture of the members of the batch, as a batch of one."""
+        mean = self.mean.mean(axis=0, keepdims=True)
+        gaps = np.moveaxis(self.mean - mean, 0, -1)
+        return Moments(mean, (self.covariance.mean(axis=0) + gaps @ gaps.mT / len(self.mean))[None])
 
 
 class Curve(NamedTuple):

@@ -25,6 +25,8 @@ class Setting:
         fixed: Values for the blocks that are not learned.
         points: The blocks that stay points, with no prior, under every method.
         role: What the method makes of the remaining, random, blocks.
+        labelled: The components that are tied to known labels, and so keep their places.
+        lifted: Whether latent variables are to be blocks too: see `Model.lifts`.
         prefix: What this part's names start with in the whole model.
         resolved: Filled with every hyperparameter that a part asks for, stated or default.
     """
@@ -35,6 +37,8 @@ class Setting:
     fixed: Mapping[str, Any]
     points: Collection[str]
     role: Role
+    labelled: tuple[int, ...] = ()
+    lifted: bool = False
     prefix: str = ""
     resolved: dict[str, Array] = field(default_factory=dict)
 

@@ -313,3 +313,23 @@ class Covariances(Support):
 
     def steps(self, values: Array, unit: Array) -> Array:
         return self._by_entry(np.ones_like(values), diagonal(self._root(values))[..., None])
+
+
+class Covariance(Covariances):
+    """One d × d matrix. Like its inverse Wishart prior, it is stored as (1, 1, d, d)."""
+
+    description = "symmetric and positive definite"
+
+    @classmethod
+    def of(cls, d: int) -> "Covariance":
+        return cls((1, 1, d, d), 1, d)
+
+    @property
+    def public_shape(self) -> tuple[int, ...]:
+        return self.d, self.d
+
+    def publish(self, values: Array) -> Array:
+        return values[:, 0, 0]
+
+    def absorb(self, public: Array) -> Array:
+        return public[:, None, None]

@@ -17,6 +17,8 @@ _MOST_PROFILE_ROWS = 30
 
 def densities(results: Results) -> Iterator[Block]:
     problem, methods = results.problem, list(with_densities(results))
+    if not problem.joint().has_labels:
+        return
     columns = _telling_columns(results, _MOST_COLUMNS)
     axes = {name: Axis.of(problem, name) for name in columns}
     panels = [
@@ -26,7 +28,7 @@ def densities(results: Results) -> Iterator[Block]:
     caption = "The observed cells of each column, in grey."
     if methods:
         caption += " Over them, each method's predictive distribution; these often coincide."
-        if problem.model.k > 1 and not all(axis.categories for axis in axes.values()):
+        if problem.joint().k > 1 and not all(axis.categories for axis in axes.values()):
             caption += f" Thin lines are {results.estimates.reference}'s components."
     if not all(can_score(problem, [axis]) for axis in axes.values()):
         caption += " Multinomial curves come from simulated rows that all have one total."
@@ -83,7 +85,8 @@ def _profiles(results: Results, axes: list[Axis]) -> Iterator[Block]:
 
 
 def states(results: Results) -> Iterator[Block]:
-    if not (results.problem.model.sequential and (fit := results.reference)):
+    fit = results.reference
+    if not (fit and fit.model.sequential and fit.joint.has_labels):
         return
     data = results.problem.data
     opening = Opening.of(fit, data)

@@ -13,7 +13,7 @@ from emvb.report.page import Block, Gallery, Plot
 from emvb.report.results import Results
 from emvb.report.tables import MOST_PARAMETERS
 from emvb.report.words import percent
-from emvb.results.display import places
+from emvb.results.display import is_learned, places
 from emvb.tables import Grid, nats
 
 
@@ -102,16 +102,13 @@ def _share(found: Narrowest | None) -> str:
 
 def _corrections(results: Results, methods: Sequence[str]) -> Grid:
     joint, found = results.problem.joint(), results.estimates
-    free = [place for place in places(joint) if place.block in joint.free][:MOST_PARAMETERS]
+    free = [place for place in places(joint) if is_learned(joint, place)][:MOST_PARAMETERS]
     rows = [[place.name] for place in free]
     for name in methods:
-        verdict, order = results.diagnoses[name].trust, found.orders[name][None]
+        verdict, order = results.diagnoses[name].trust, found.orders[name]
         corrected = (verdict.linear_response if verdict else None) or {}
-        matched = {
-            block: joint.blocks[block].permute(sds[None], order)[0]
-            for block, sds in corrected.items()
-        }
+        matched = results.fits[name].joint.reordered(corrected, order)
         for row, place, own in zip(rows, free, found.methods[name].sd, strict=False):
-            pair = own, matched[place.block][place.position]
-            row.append(" → ".join(f"{sd:.3g}" for sd in pair) if own > 0 else "–")
+            known = own > 0 and place.block in matched
+            row.append(f"{own:.3g} → {matched[place.block][place.position]:.3g}" if known else "–")
     return Grid(("parameter", *methods), rows)

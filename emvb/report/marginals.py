@@ -1,6 +1,7 @@
 """What a fit predicts for one column or two, for any family, and what the data show there."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from emvb.errors import InputError
 from emvb.families import Custom, Family, Product
 from emvb.inference.sweep import numerics
 from emvb.kernels.simd import padded
+from emvb.models.labels import LabelModel
 from emvb.priors.block import batch_size, take
 from emvb.problem import Problem
 from emvb.results import Fit
@@ -45,7 +47,7 @@ class Axis:
 
     @classmethod
     def of(cls, problem: Problem, name: str) -> "Axis":
-        data, family = problem.data, _family_of(problem.model.family, name)
+        data, family = problem.data, _family_of(cast(LabelModel, problem.model).family, name)
         column = np.asarray(data.values[:, index := data.columns.index(name)], dtype=float)
         values, weights = column[seen := ~np.isnan(column)], data.frequencies()[seen]
         whole = bool((values == np.round(values)).all())
@@ -96,7 +98,7 @@ def shares(fit: Fit, problem: Problem, axis: Axis) -> Array:
         return scored(fit, [axis], axis.points[None])
     with numerics():
         labels, rows = fit.predictor.sample(np.array([_SIMULATED_ROWS]), np.random.default_rng(0))
-    every = np.arange(fit.model.k + 1) - 0.5
+    every = np.arange(fit.joint.k + 1) - 0.5
     tally = np.histogram2d(labels, rows[:, axis.index], [every, axis.edges])[0]
     return (tally / len(rows) / np.diff(axis.edges))[:, np.digitize(axis.points, axis.edges) - 1]
 
@@ -105,7 +107,9 @@ def can_score(problem: Problem, axes: list[Axis]) -> bool:
     """Whether the family accepts a row in which only these columns are seen."""
     cells = _rows(problem.data.columns, axes, np.array([axis.points[:1] for axis in axes]))
     try:
-        problem.model.family.check(Data(cells.T, problem.data.columns, problem.data.levels))
+        cast(LabelModel, problem.model).family.check(
+            Data(cells.T, problem.data.columns, problem.data.levels)
+        )
     except InputError:
         return False
     return True
@@ -116,8 +120,8 @@ def scored(fit: Fit, axes: list[Axis], points: Array) -> Array:
 
     An HMM's states are weighted by the time spent in them.
     """
-    family, size = fit.joint.family, sum(value.size for value in fit.parameters.values())
-    total = np.zeros((fit.model.k, points.shape[1]))
+    family, size = fit.labeller.joint.family, sum(value.size for value in fit.parameters.values())
+    total = np.zeros((fit.joint.k, points.shape[1]))
     with numerics():
         count = int(np.clip(_DRAWN_NUMBERS // size, 1, _DRAWS))
         draws = fit.predictor.draws(count, np.random.default_rng(0))
@@ -140,7 +144,7 @@ def _rows(columns: tuple[str, ...], axes: list[Axis], points: Array) -> Array:
 
 def by_separation(fit: Fit) -> list[str]:
     """The columns, with those in which the components' centres differ most first."""
-    joint, weights = fit.joint, fit.counts / fit.counts.sum()
+    joint, weights = fit.labeller.joint, fit.counts / fit.counts.sum()
     with numerics():
         values = {name: point.mean for name, point in fit.predictor.centre.items()}
         centres = joint.family.transform(joint.family.expected_values(values)[0].T, fit.columns)

@@ -14,7 +14,9 @@ from emvb.bounds.marginal import Evidence
 from emvb.held_out import HeldOut
 from emvb.problem import Problem
 from emvb.results import Fit
+from emvb.results.bias import Bias
 from emvb.stepwise import HalfStep
+from emvb.tables import some
 from emvb.tractability import Explanation
 
 
@@ -74,6 +76,7 @@ class Results:
         staircase: The terms of the bound along plain EM, from a rough start.
         evidence: ln p(x), or None where there is no estimate.
         diagnoses: For each variational fit, its ladder of bounds, its gap and whether to trust it.
+        biases: For each approximate E-step, its true KL and the bias that it causes in θ.
         notes: What the reader should know about the comparison as a whole.
     """
 
@@ -87,6 +90,7 @@ class Results:
     staircase: Sequence[HalfStep]
     evidence: Evidence | None
     diagnoses: Mapping[str, Diagnosis]
+    biases: Mapping[str, Bias]
     seed: int | None
     notes: tuple[str, ...]
 
@@ -104,11 +108,7 @@ class Results:
     def subject(self) -> str:
         """The model and the data, in a line."""
         data = self.problem.data
-        more = f" and {len(data.columns) - 8:,} more" if len(data.columns) > 8 else ""
-        return (
-            f"{self.problem.model}; n = {data.n:,.10g}; "
-            f"columns: {', '.join(data.columns[:8])}{more}"
-        )
+        return f"{self.problem.model}; n = {data.n:,.10g}; columns: {some(data.columns, 8)}"
 
     @property
     def versions(self) -> dict[str, str]:

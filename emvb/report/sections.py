@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from emvb.methods import METHODS
-from emvb.report import plots, tables
+from emvb.report import plots, tables, views
 from emvb.report.data_sections import densities, states
 from emvb.report.evidence_sections import evidence, trust
 from emvb.report.page import Block, Gallery, Plot, Section, render
@@ -18,7 +18,7 @@ _PER_PANEL = 6
 
 
 def tractability(results: Results) -> Iterator[Block]:
-    yield "x is the data, z the hidden labels and θ the parameters."
+    yield "x is the data, z the latent variables and θ the parameters."
     yield tables.tractability(results)
     explain = results.explain
     yield f"{explain.advice} Recommended: {listed(explain.recommended or ['none'])}."
@@ -30,8 +30,8 @@ def estimates(results: Results) -> Iterator[Block]:
         return
     yield (
         "Under each estimate is its 95% interval: posterior quantiles or, for a point estimate, a "
-        "Wald interval on a scale that keeps it in range. Components are matched across methods by "
-        "the rows that they claim. Missing information is the share of a point estimate's variance "
+        "Wald interval on a scale that keeps it in range. Any components are matched across "
+        "methods. Missing information is the share of a point estimate's variance "
         "that would vanish if the latent variables were seen. A bootstrap of em is added where it "
         "is quick and few of its replicates are degenerate."
     )
@@ -62,6 +62,18 @@ def bounds(results: Results) -> Iterator[Block]:
             "ln p(x) averages it over the prior, and the highest lower bound on it is the tightest."
         )
         yield table
+
+
+def e_steps(results: Results) -> Iterator[Block]:
+    if not results.biases:
+        return
+    yield (
+        "The exact E-step is affordable here, so each approximate one can be measured. At its own "
+        "θ, ln p(x; θ) = F + KL(q ‖ p(z | x; θ)). Climbing F also pulls θ towards where that KL "
+        "is small, and away from the maximum: the second table gives this bias."
+    )
+    yield tables.e_steps(results)
+    yield tables.biases(results)
 
 
 def held_out(results: Results) -> Iterator[Block]:
@@ -124,7 +136,8 @@ def record(results: Results) -> Iterator[Block]:
         if users
         else "None of these methods uses the model's prior."
     )
-    yield tables.priors(results)
+    if (priors := tables.priors(results)).rows:
+        yield priors
     yield from (f"Note: {sentence(note)}" for note in results.notes)
 
 
@@ -133,10 +146,12 @@ SECTIONS: list[tuple[str, str, Callable[[Results], Iterator[Block]]]] = [
     ("tractability", "Tractability", tractability),
     ("estimates", "Estimates and intervals", estimates),
     ("bounds", "Bounds, by target", bounds),
+    ("e-steps", "What the approximate E-steps cost", e_steps),
     ("evidence", "The evidence and the gap", evidence),
     ("trust", "Can each posterior be trusted?", trust),
     ("held-out", "Held-out prediction", held_out),
     ("time", "Time", timings),
+    ("fit", "The data and the fit", views.section),
     ("densities", "Data and fitted densities", densities),
     ("states", "Hidden states", states),
     ("convergence", "Convergence", convergence),

@@ -8,7 +8,8 @@ from emvb.methods import METHODS
 from emvb.report.results import Column, Results
 from emvb.report.words import greek
 from emvb.results import Fit
-from emvb.tables import Grid, nats, number
+from emvb.results.display import Place, is_learned, places
+from emvb.tables import Grid, nats, number, some
 
 MOST_PARAMETERS = 40
 _MOST_NUMBERS = 16
@@ -36,8 +37,47 @@ def overview(results: Results) -> Grid:
 
 
 def objective_name(fit: Fit) -> str:
-    target, exact = fit.objective.target, fit.objective.kind == "exact"
-    return "–" if target is None else greek(target if exact else f"bound on {target}")
+    target, prefixes = (
+        fit.objective.target,
+        {"lower bound": "bound on ", "estimate": "estimate of "},
+    )
+    return "–" if target is None else greek(prefixes.get(fit.objective.kind or "", "") + target)
+
+
+def with_family(fit: Fit) -> str:
+    """A method's name, and its family of q(z) if the name does not say."""
+    return f"{fit.method} ({fit.q_family})" if fit.method == "vem" else fit.method
+
+
+def e_steps(results: Results) -> Grid:
+    rows = [
+        (
+            with_family(fit := results.fits[name]),
+            nats(fit.elbo, digits=3),
+            nats(bias.kl, digits=3),
+            nats(fit.log_likelihood, digits=3),
+            nats(max(bias.shortfall, 0), digits=3),
+        )
+        for name, bias in results.biases.items()
+    ]
+    return Grid(("method", "F", "true KL", "ln p(x; θ)", "below its maximum"), rows)
+
+
+def biases(results: Results) -> Grid:
+    """Each estimate minus exact EM's, and that in standard errors."""
+    joint, found = results.problem.joint(), results.biases
+    first, rows = next(iter(found.values())), []
+    for name, block, at in places(joint):
+        if block in first.exact and is_learned(joint, Place(name, block, at)):
+            cells = []
+            for bias in found.values():
+                gap, errors = bias.difference[block][at], bias.standard_errors.get(block)
+                se = np.nan if errors is None else errors[at]
+                cells.append(f"{gap:+.3g}" + (f"\n{gap / se:+.2f} se" if se > 0 else ""))
+            rows.append((name, number(first.exact[block][at]), *cells))
+    more = [f"{len(rows) - MOST_PARAMETERS:,} more are in results.json."]
+    below = more * (len(rows) > MOST_PARAMETERS)
+    return Grid(("parameter", "exact EM", *found), rows[:MOST_PARAMETERS], below=below)
 
 
 def _behind_best(results: Results) -> dict[str, str]:
@@ -122,7 +162,7 @@ def by_target(fits: Iterable[Fit]) -> dict[str, list[Fit]]:
     """The fits that have an objective, grouped by what it is about, the highest first."""
     groups: dict[str, list[Fit]] = {}
     for fit in fits:
-        if fit.objective.target is not None:
+        if fit.objective.target is not None and fit.objective.kind != "estimate":
             groups.setdefault(fit.objective.target, []).append(fit)
     return {
         target: sorted(group, key=lambda fit: -(fit.objective.value or 0.0))
@@ -178,7 +218,7 @@ def step_name(fit: Fit) -> str:
 
 
 def _checks(fit: Fit) -> str:
-    if starts := fit.starts:
+    if (starts := fit.starts) and not fit.diagnostics:
         aside = f"; {starts.degenerate} degenerate" if starts.degenerate else ""
         moves = f"; {starts.moves} split-and-merge move(s)" if starts.moves else ""
         return f"{starts.agreed} of {starts.tried} starts reached this optimum{aside}{moves}"
@@ -209,11 +249,11 @@ def _array(value: object) -> str:
 
 def provenance(results: Results) -> Grid:
     data, spec = results.problem.data, results.problem.spec
-    rows = [("model", str(spec.model)), ("columns", ", ".join(data.columns))]
+    rows = [("model", str(spec.model)), ("columns", some(data.columns, 200))]
     rows += [(role, name) for role, name in spec.roles.items() if role != "columns"]
     rows.append(("observations", f"{data.n:,.10g}, in {len(data):,} rows"))
     if data.lengths is not None:
-        rows.append(("sequences", f"{len(data.lengths):,}"))
+        rows.append((f"{spec.model.layout.unit}s", f"{len(data.lengths):,}"))
     rows.append(("missing cells", f"{data.missing_as_given:,}"))
     rows.append(("seed", str(results.seed)))
     rows.append(("versions", ", ".join(map(" ".join, results.versions.items()))))

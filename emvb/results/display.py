@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from emvb.priors import Block, Role
-from emvb.priors.supports import Covariances
-from emvb.tables import Grid, number
+from emvb.methods import LIKELIHOOD, METHODS
+from emvb.priors import Role
+from emvb.priors.supports import Covariances, Positive, Support
+from emvb.protocols import DRAWS, EXACT, MODE
+from emvb.results.bias import Bias
+from emvb.tables import Grid, nats, number, some
 
 if TYPE_CHECKING:
-    from emvb.models.joint import Joint
+    from emvb.joint import Joint
     from emvb.results.fit import Fit
 
 BOUNDARY = "on the boundary"
@@ -35,39 +38,44 @@ class Entry(NamedTuple):
 
 
 def places(joint: "Joint") -> Iterator[Place]:
-    """Every distinct parameter, named like `means[0, waiting]`."""
-    for name, block in joint.blocks.items():
-        labels = [joint.coords[dim] for dim in block.dims]
-        for index in _distinct(block):
+    """Every distinct number that is shown, named like `means[0, waiting]`."""
+    for name in joint.shown:
+        quantity = joint.quantities[name]
+        labels = [joint.coords[dim] for dim in quantity.dims]
+        for index in _distinct(quantity.support):
             parts = [str(axis[i]) for axis, i in zip(labels, index, strict=True)]
-            if block.dims[-1].endswith("level"):
-                parts[-1] = joint.family.profile.levels[parts[-2]][index[-1]]
-            yield Place(f"{name}[{', '.join(parts)}]", name, index)
+            if joint.has_labels and quantity.dims[-1].endswith("level"):
+                parts[-1] = joint.profile.levels[parts[-2]][index[-1]]
+            yield Place(f"{name}[{', '.join(parts)}]" if parts else name, name, index)
 
 
-def _distinct(block: Block) -> Iterator[tuple[int, ...]]:
+def is_learned(joint: "Joint", place: Place) -> bool:
+    return place.block in joint.free or place.block not in joint.blocks
+
+
+def _distinct(support: Support) -> Iterator[tuple[int, ...]]:
     """The indices that are not repeats or structural zeros."""
-    support = block.support
     if not isinstance(support, Covariances):
         yield from np.ndindex(support.shape)
         return
     for j, group, row, column in np.ndindex(support.shape):
         if row <= column:
-            yield j, group * support.b + row, group * support.b + column
+            index = j, group * support.b + row, group * support.b + column
+            yield index[-len(support.public_shape) :]
 
 
 def entries(fit: "Fit") -> Iterator[Entry]:
     known = fit.quick_information
-    deviations = known.standard_errors if known else fit.posterior_sd
+    deviations = fit.latent_sd | ((known.standard_errors if known else fit.posterior_sd) or {})
     for name, block, index in places(fit.joint):
-        note = ""
-        if fit.joint.blocks[block].role is Role.FIXED:
+        note, role = "", fit.joint.blocks[block].role if block in fit.joint.blocks else None
+        if role is Role.FIXED:
             note = "fixed"
-        elif known and known.boundary[block][index]:
+        elif known and block in known.boundary and known.boundary[block][index]:
             note = BOUNDARY
-        elif fit.posterior_sd and fit.joint.blocks[block].role is Role.MAXIMUM:
+        elif fit.posterior_sd and role is Role.MAXIMUM:
             note = "point estimate"
-        sd = deviations[block][index] if deviations and not note else np.nan
+        sd = deviations[block][index] if block in deviations and not note else np.nan
         yield Entry(name, float(fit.parameters[block][index]), float(sd), note)
 
 
@@ -84,16 +92,44 @@ def all_notes(fit: "Fit") -> list[str]:
     return notes
 
 
+def bias_in_words(joint: "Joint", bias: Bias) -> str:
+    """The true KL, and the estimates that moved most: overall, and among the spreads."""
+    known: dict[Place, float] = {}
+    for place in places(joint):
+        if place.block in bias.exact and is_learned(joint, place):
+            errors = bias.standard_errors.get(place.block)
+            if errors is not None and (error := errors[place.position]) > 0:
+                known[place] = abs(bias.difference[place.block][place.position]) / error
+    spreads = {
+        p: v for p, v in known.items() if isinstance(joint.quantities[p.block].support, Positive)
+    }
+    worst = dict.fromkeys(max(each, key=known.__getitem__) for each in (spreads, known) if each)
+    moves = []
+    for name, block, at in worst:
+        exact, gap = bias.exact[block][at], bias.difference[block][at]
+        shift = f"{gap / bias.standard_errors[block][at]:+.2f} standard errors"
+        if Place(name, block, at) in spreads:
+            shift = f"{'shrunk' if gap < 0 else 'inflated'} by {abs(gap / exact):.0%}, or {shift}"
+        moves.append(f"{name} is {exact + gap:.4g} against {exact:.4g} ({shift})")
+    kl = "" if bias.kl is None else f"KL(q ‖ p(z | x; θ)) is {nats(bias.kl, digits=3)} nats, and "
+    loss = f"the likelihood is {nats(max(bias.shortfall, 0), digits=3)} nats below its maximum"
+    return "; ".join([kl + loss, *moves])
+
+
 def _facts(fit: "Fit") -> list[str]:
     objective, starts = fit.objective, fit.starts
     facts = [
         f"{fit.model} by {fit.method}: {fit.status} after {fit.iterations:,} iterations",
-        f"n = {fit.n:,.10g}; columns: {', '.join(fit.columns)}",
+        f"n = {fit.n:,.10g}; columns: {some(fit.columns)}",
     ]
     if objective.value is not None:
         error = f" ± {fit.elbo_se:.3f}" if fit.elbo_se else ""
-        relation = "=" if objective.kind == "exact" else "≥"
+        relation = {"exact": "=", "estimate": "≈"}.get(objective.kind or "", "≥")
         facts.append(f"{objective.target} {relation} {objective.value:.3f}{error}")
+    if fit.q_family not in (None, EXACT, MODE, DRAWS):
+        facts.append(f"q(z): {fit.q_family}")
+    if fit.log_likelihood is not None and METHODS[fit.method].approximates_e_step:
+        facts.append(f"at this θ, {LIKELIHOOD} = {fit.log_likelihood:.3f}")
     if fit.inertia is not None:
         facts.append(f"inertia = {fit.inertia:.7g}")
     if fit.diagnostics:
@@ -112,7 +148,8 @@ def _grid(fit: "Fit") -> Grid:
             break
         rows.append((entry.name, number(entry.estimate, entry.sd), entry.note or number(entry.sd)))
     spread = "posterior sd" if fit.posterior_sd else "standard error"
-    return Grid(("parameter", "estimate", spread), rows, _facts(fit), notes)
+    below = [f"Against exact EM, {bias_in_words(fit.joint, fit.bias)}."] if fit.bias else []
+    return Grid(("parameter", "estimate", spread), rows, _facts(fit), notes, below=below)
 
 
 def as_text(fit: "Fit") -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from emvb.arrays import Array, Parameters
-from emvb.data import Data, as_data
+from emvb.data import Data
 from emvb.data.sources import to_table
 from emvb.errors import (
     EmvbWarning,
@@ -22,9 +22,8 @@ from emvb.errors import (
 from emvb.frozen import plain
 from emvb.inference.sweep import numerics
 from emvb.models.simulation import Simulation, sequence_lengths
-from emvb.priors.block import public_values
 from emvb.results import display
-from emvb.results.prediction import Predictor
+from emvb.results.labelling import Labeller
 from emvb.results.record import Record
 
 if TYPE_CHECKING:
@@ -43,25 +42,19 @@ class Fit(Record):
     On new data, columns are matched by name, and results come in the order of the rows given.
     """
 
-    @cached_property
-    def predictor(self) -> Predictor:
-        threads = self.problem.threads if self.problem else None
-        return Predictor(self.joint, self.beliefs, self.model.sequential, threads)
-
     def draws(self, count: int = 4000) -> Parameters:
         """Up to `count` posterior draws of each block, on a leading axis. A point has one."""
         count = require_count("count", count)
         with numerics():
             points = self.predictor.draws(count, np.random.default_rng(self.seed))
-        return public_values(self.joint.blocks, points)
+            return self.joint.report(points)
 
     def read(self, source: Any, **roles: Any) -> Data:
         """New rows in the training data's form. `roles` are `sequence`, `weights` and `labels`."""
         require_keywords(roles, ("sequence", "weights", "labels"))
         if self.spec.sequence and not isinstance(source, Data | np.ndarray | list | tuple):
             roles.setdefault("sequence", self.spec.sequence)
-        like = self.columns, self.profile.levels
-        data = as_data(source, like=like, sequences=self.model.sequential, **roles)
+        data = self.model.read_new(source, self.profile, **roles)
         if data.label_names:
             data = data.with_label_names(self.label_names)
         with numerics():
@@ -71,53 +64,80 @@ class Fit(Record):
 
     def _refuse_overflow(self, data: Data) -> None:
         for rows, cells, _ in data.chunks():
-            huge = np.abs(self.model.family.transform(cells, data.columns)) > _LARGEST
+            huge = np.abs(self.model.transform(cells, data.columns)) > _LARGEST
             if huge.any():
                 row, column = np.argwhere(huge.T)[0]
                 raise data.cell_error(rows.start + row, column, "its density would overflow")
 
-    def predict(self, data: Any, **roles: Any) -> Array:
-        """Each row's likeliest component; for an HMM, the likeliest path (Viterbi)."""
-        rows = self.read(data, **roles)
+    def _predict(self, rows: Data) -> Parameters:
         with numerics():
-            return rows.in_source_order(self.predictor.labels(rows))
+            found = self.joint.predict(self.predictor, rows)
+        return {name: self.joint.layout.arrange(rows, values) for name, values in found.items()}
+
+    def predict(self, data: Any, **roles: Any) -> Array:
+        """Each row's likeliest component; for an HMM, the likeliest path (Viterbi).
+
+        A model without labels gives the first of its `predictions`.
+        """
+        rows, predictor = self.read(data, **roles), self.predictor
+        if not isinstance(predictor, Labeller):
+            return next(iter(self._predict(rows).values()))
+        with numerics():
+            return rows.in_source_order(predictor.labels(rows))
 
     def predict_proba(self, data: Any, **roles: Any) -> Array:
         """(rows, k) the probability of each component; for an HMM, smoothed over its sequence."""
-        rows = self.read(data, **roles)
+        rows, predictor = self.read(data, **roles), self.predictor
+        if not isinstance(predictor, Labeller):
+            if (chances := self._predict(rows).get("probability")) is None:
+                raise InputError(f"the {self.model.name} model has no probabilities; use predict")
+            return chances
         with numerics():
             if self.inertia is not None:
-                return rows.in_source_order(np.eye(self.model.k)[self.predictor.labels(rows)])
-            return rows.in_source_order(self.predictor.scores(rows, marginals=True)[1])
+                return rows.in_source_order(np.eye(self.joint.k)[predictor.labels(rows)])
+            return rows.in_source_order(predictor.scores(rows, marginals=True)[1])
 
     def predictions(self, data: Any, *, threads: int | None = None, **roles: Any) -> Parameters:
-        """Named columns, ready for a data frame: `row`, `component`, any known `label` of it, and
-        (except for k-means) each `probability_<j>` and `log_density`."""
+        """Named columns, ready for a data frame: `row` and what the model's page lists.
+
+        With labels, those are `component`, any known `label` of it, and (except for k-means) each
+        `probability_<j>` and `log_density`.
+        """
         rows, predictor = self.read(data, **roles), self.predictor
         if threads is not None:
             predictor = replace(predictor, threads=require_count("threads", threads, most=1024))
         for note in (*rows.notes, *([] if self.usable else [f"this fit is {self.status}"])):
             warnings.warn(note, EmvbWarning, stacklevel=2)
         with numerics():
-            table = {"component": predictor.labels(rows)}
-            if self.label_names:
-                names = np.array([*self.label_names, *[""] * self.model.k], dtype=object)
-                table["label"] = names[table["component"]]
-            if self.inertia is None:
-                densities, chances = predictor.scores(rows, marginals=True)
-                table |= {f"probability_{j}": column for j, column in enumerate(chances.T)}
-                table["log_density"] = densities
-        ordered = {name: rows.in_source_order(column) for name, column in table.items()}
-        return {"row": np.arange(1, len(rows) + 1), **ordered}
+            if isinstance(predictor, Labeller):
+                found = self._labelled(predictor, rows)
+            else:
+                found = self.joint.predict(predictor, rows)
+        table: Parameters = {}
+        for name, values in found.items():
+            values = self.joint.layout.arrange(rows, values)
+            for index in np.ndindex(values.shape[1:]):
+                table["_".join([name, *map(str, index)])] = values[:, *index]
+        return {"row": np.arange(1, len(values) + 1), **table}
+
+    def _labelled(self, predictor: Labeller, rows: Data) -> Parameters:
+        table = {"component": predictor.labels(rows)}
+        if self.label_names:
+            names = np.array([*self.label_names, *[""] * self.joint.k], dtype=object)
+            table["label"] = names[table["component"]]
+        if self.inertia is None:
+            densities, chances = predictor.scores(rows, marginals=True)
+            table |= {"probability": chances, "log_density": densities}
+        return table
 
     def score_samples(self, data: Any, **roles: Any) -> Array:
         """Each row's log predictive density; in a sequence, given the rows before it.
 
-        A Bayesian fit averages the density over its posterior.
+        A Bayesian fit averages the density over its posterior. A group's rows share their total.
         """
         rows = self.read(data, **roles)
         with numerics():
-            return rows.in_source_order(self.predictor.scores(rows)[0])
+            return self.joint.layout.arrange(rows, self.predictor.score(rows))
 
     def score(self, data: Any, **roles: Any) -> float:
         """The weighted total of `score_samples`, in nats.
@@ -131,7 +151,7 @@ class Fit(Record):
         rows = self.read(data, **roles)
         weights = rows.frequencies()
         with numerics():
-            return float(self.predictor.scores(rows)[0][weights > 0] @ weights[weights > 0])
+            return float(self.predictor.score(rows)[weights > 0] @ weights[weights > 0])
 
     def sample(self, n: int | Sequence[int], *, seed: int | None = 0) -> Simulation:
         """Draw n rows, or sequences of the listed lengths, from the predictive distribution."""
@@ -143,10 +163,20 @@ class Fit(Record):
     def to_dict(self) -> dict[str, Any]:
         """The fit as strict JSON values, under the names of its attributes."""
         always = ("method", "status", "n", "missing", "columns", "iterations", "objective")
-        optional = ("log_likelihood", "elbo", "elbo_se", "inertia", "bic", "aic", "n_parameters")
+        optional = (
+            "q_family",
+            "log_likelihood",
+            "elbo",
+            "elbo_se",
+            "inertia",
+            "bic",
+            "aic",
+            "n_parameters",
+        )
         rest = (
             "parameters",
             "posterior_sd",
+            "bias",
             "counts",
             "prior",
             "starts",
@@ -163,6 +193,7 @@ class Fit(Record):
             }
             record["missing_information"] = known.missing_fractions
         extras = {
+            "latent_sd": self.latent_sd,
             "levels": self.profile.levels,
             "label_names": self.label_names,
             "diagnostics": self.diagnostics,

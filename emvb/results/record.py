@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,13 +18,16 @@ from emvb.inference.information import Information, information
 from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.inference.search import Tally
 from emvb.inference.sweep import numerics
+from emvb.joint import Joint
 from emvb.methods import METHODS
 from emvb.models import Model, Spec
-from emvb.models.joint import Joint
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import batch_size, public_values
 from emvb.problem import Problem
 from emvb.protocols import UNUSED
+from emvb.results.bias import PASSES, Bias, against, exact_maximum
+from emvb.results.labelling import Labeller
+from emvb.results.prediction import Predictor
 
 if TYPE_CHECKING:
     from emvb.inference.gaussian_q import GaussianQ
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
 
 #: `to_dict` and `save` include standard errors if they take at most about this many nanoseconds.
 _QUICK = 5e9
+#: Derived quantities come from 4,000 draws, or fewer if those would hold this many numbers.
+_DRAWN_NUMBERS = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,12 @@ class Record:
         starts: How the restarts fared.
         history: (steps, 2) the iteration and the objective, along the winning run.
         trace: With `trace=True`, the terms of the bound after each half step.
-        diagnostics: For NUTS, `r_hat`, `ess_bulk`, `ess_tail` and `divergences`.
+        diagnostics: For NUTS, `r_hat`, `ess_bulk`, `ess_tail` and `divergences`; for mcem, `draws`.
         notes: What the reader should know, such as why a fit is degenerate.
         beliefs: Each block's point, posterior distribution or draws, with a leading batch axis.
+        latents: The moments of the latent variables that predictions need, such as group effects.
+        q_family: The family of q(z), under a method of emvb's own loop.
+        lifted: Whether latent variables were among the coordinates of ADVI or NUTS.
         problem: The training data. A loaded fit has none.
     """
 
@@ -83,6 +91,9 @@ class Record:
     history: Array
     beliefs: Beliefs
     profile: Profile
+    latents: Beliefs = field(default_factory=dict)
+    q_family: str | None = None
+    lifted: bool = False
     labelled: tuple[int, ...] = ()
     label_names: tuple[str, ...] = ()
     log_likelihood: float | None = None
@@ -98,6 +109,7 @@ class Record:
     timings: Timings = Timings()
     problem: Problem | None = None
     stored_information: Information | None = None
+    stored_bias: Bias | None = None
     stored_prior: Parameters = field(default_factory=dict)
 
     @property
@@ -122,29 +134,65 @@ class Record:
     def joint(self) -> Joint:
         """The model as this method saw it: its blocks, their priors and their roles."""
         role = METHODS[self.method].role or Role.MODE
-        return self.model.bind(self.profile, role, self.labelled)
+        if self.problem is not None:
+            return self.problem.joint(role)
+        return self.model.bind(self.profile, role, self.labelled, self.lifted)
 
     @cached_property
+    def predictor(self) -> Predictor:
+        threads = self.problem.threads if self.problem else None
+        kind: Any = Labeller if self.joint.has_labels else Predictor
+        return kind(self.joint, self.beliefs, self.latents, threads)
+
+    @property
+    def labeller(self) -> Labeller:
+        """The `predictor` of a model with a label for each row."""
+        assert isinstance(self.predictor, Labeller)
+        return self.predictor
+
+    @cached_property
+    @numerics()
+    def _derived(self) -> Parameters:
+        """The derived quantities at the point, or at draws from the posterior."""
+        if not self.joint.derived:
+            return {}
+        size = sum(math.prod(each.support.public_shape) for each in self.joint.quantities.values())
+        count = int(np.clip(_DRAWN_NUMBERS // size, 100, 4000))
+        points = self.predictor.draws(count, np.random.default_rng(self.seed))
+        return self.joint.derive({name: point.mean for name, point in points.items()})
+
+    def _kept(self, moment: str) -> Parameters:
+        shapes = {name: self.joint.kept[name].support.public_shape for name in self.latents}
+        return {n: getattr(self.latents[n], moment).reshape(1, *s) for n, s in shapes.items()}
+
+    @cached_property
+    @numerics()
     def parameters(self) -> Parameters:
-        """Each block's estimate: the point, or the posterior mean."""
-        with numerics():
-            values = public_values(self.joint.blocks, self.beliefs)
-        return {name: value.mean(axis=0) for name, value in values.items()}
+        """Each quantity's estimate: the point, or the posterior mean."""
+        values = public_values(self.joint.blocks, self.beliefs) | self._derived | self._kept("mean")
+        return {name: np.asarray(value.mean(axis=0)) for name, value in values.items()}
 
     @cached_property
+    @numerics()
+    def latent_sd(self) -> Parameters:
+        """The posterior standard deviations of the latent variables among the `parameters`."""
+        return {name: np.sqrt(value[0]) for name, value in self._kept("variance").items()}
+
+    @cached_property
+    @numerics()
     def posterior_sd(self) -> Parameters | None:
         """For a Bayesian method, each parameter's posterior standard deviation."""
         if not METHODS[self.method].is_bayesian:
             return None
         deviations = {}
-        with numerics():
-            for name, block in self.joint.blocks.items():
-                belief, drawn = self.beliefs[name], batch_size(self.beliefs) > 1
-                variance = (
-                    belief.mean.var(axis=0)[None] if drawn else block.variance(belief, self.beliefs)
-                )
-                deviations[name] = block.support.publish(np.sqrt(variance))[0]
-        return deviations
+        for name, block in self.joint.blocks.items():
+            belief, drawn = self.beliefs[name], batch_size(self.beliefs) > 1
+            variance = (
+                belief.mean.var(axis=0)[None] if drawn else block.variance(belief, self.beliefs)
+            )
+            deviations[name] = block.support.publish(np.sqrt(variance))[0]
+        deviations |= {name: values.std(axis=0) for name, values in self._derived.items()}
+        return {name: np.asarray(sd) for name, sd in (deviations | self.latent_sd).items()}
 
     @cached_property
     def information(self) -> Information | None:
@@ -177,6 +225,18 @@ class Record:
                 return None
         return self.information
 
+    @cached_property
+    @numerics()
+    def bias(self) -> Bias | None:
+        """For `vem` and `mcem`: the true KL and the bias in θ, if exact EM takes only seconds."""
+        problem, approximate = self.problem, METHODS[self.method].approximates_e_step
+        if problem is None or not (approximate and self.usable and problem.summable):
+            return self.stored_bias
+        if PASSES * (1 + self.joint.restarts / 4) * problem.sweep(Role.MAXIMUM).work > _QUICK:
+            return None
+        maximum = exact_maximum(problem, self.beliefs, self.seed)
+        return None if maximum is None else against(self, problem, maximum, _QUICK)
+
     @property
     def standard_errors(self) -> Parameters | None:
         """From the observed information; NaN for a parameter on the edge of its range."""
@@ -184,8 +244,8 @@ class Record:
 
     @property
     def n_parameters(self) -> int:
-        """The number of free parameters. Fixed blocks do not count."""
-        return self.joint.size
+        """The number of free parameters. Fixed blocks and rotations do not count."""
+        return self.joint.size - self.joint.redundant
 
     @property
     def bic(self) -> float | None:
@@ -212,4 +272,7 @@ class Record:
         if self.problem is None:
             raise InputError("this needs the training data, which a loaded fit does not have")
         points = self.joint.named(Role.MAXIMUM) if METHODS[self.method].is_bayesian else []
-        return self.problem.holding({name: self.parameters[name] for name in points})
+        values = public_values(
+            {name: self.joint.blocks[name] for name in points}, self.predictor.centre
+        )
+        return self.problem.holding({name: value[0] for name, value in values.items()})

@@ -2,6 +2,7 @@
 
 Format 1. The root's attributes are `emvb_format` and `emvb_fit`, a JSON record. Its groups are
 `posterior` and `sample_stats` for ArviZ, and `emvb` for the arrays from which a fit is rebuilt.
+The record's keys `latents`, `extras`, `bias`, `q_family` and `lifted` may be absent.
 """
 
 import json
@@ -25,6 +26,8 @@ from emvb.inference.gaussian_q import GaussianQ
 from emvb.inference.information import Information
 from emvb.inference.search import Tally
 from emvb.models import Spec
+from emvb.priors import Beliefs
+from emvb.results.bias import Bias
 from emvb.results.fit import Fit
 from emvb.results.record import Objective, Timings
 from emvb.stepwise import HalfStep
@@ -38,6 +41,8 @@ _BELIEFS = {
         priors.Dirichlet,
         priors.Beta,
         priors.Gamma,
+        priors.InverseGamma,
+        priors.Moments,
         priors.Normal,
         priors.ScaledNormal,
         priors.InverseWishart,
@@ -56,12 +61,12 @@ _MOST_EXPORTED = 10_000_000
 def to_datatree(fit: Fit) -> xr.DataTree:
     chains = len(next(iter(fit.sample_stats.values()))) if fit.sample_stats else 1
     count = _MOST_EXPORTED // sum(value.size for value in fit.parameters.values())
-    draws = fit.draws(min(4000, max(count, 1)) if fit.method == "vb" else 2**62)
+    draws = fit.draws(min(4000, max(count, 1)) if fit.method.startswith("vb") else 2**62)
     by_chain = {name: v.reshape(chains, -1, *v.shape[1:]) for name, v in draws.items()}
     length = next(iter(by_chain.values())).shape[1]
     sampling = {"chain": np.arange(chains), "draw": np.arange(length)}
     posterior = xr.Dataset(
-        {name: ((*sampling, *fit.joint.blocks[name].dims), v) for name, v in by_chain.items()},
+        {name: ((*sampling, *fit.joint.quantities[name].dims), v) for name, v in by_chain.items()},
         sampling | {dim: list(labels) for dim, labels in fit.joint.coords.items()},
         {"inference_library": "emvb", "inference_library_version": version("emvb")},
     )
@@ -119,14 +124,27 @@ def _record(fit: Fit) -> dict[str, Any]:
         "profile": {name: getattr(fit.profile, name) for name in _PROFILE},
         "prior": fit.prior,
         "information": _members(fit.quick_information),
+        "bias": _members(fit.bias),
         "trace": None if fit.trace is None else [_members(step) for step in fit.trace],
-        "beliefs": {name: [type(b).__name__, b.arrays] for name, b in fit.beliefs.items()},
+        "beliefs": _named_kinds(fit.beliefs),
+        "latents": _named_kinds(fit.latents),
+        "extras": dict(fit.profile.extras),
+        "q_family": fit.q_family,
+        "lifted": fit.lifted,
     }
+
+
+def _named_kinds(beliefs: Beliefs) -> dict[str, Any]:
+    return {name: [type(b).__name__, b.arrays] for name, b in beliefs.items()}
+
+
+def _beliefs(stored: dict[str, Any]) -> Beliefs:
+    return {name: _BELIEFS[kind](**arrays) for name, (kind, arrays) in stored.items()}
 
 
 def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
     def build(kind: type, name: str) -> Any:
-        return None if record[name] is None else kind(**record[name])
+        return None if record.get(name) is None else kind(**record[name])
 
     if family is None and '"family": "custom"' in json.dumps(record["spec"]):
         raise InputError("this fit has a custom family; pass it again: emvb.load(path, family=...)")
@@ -140,14 +158,17 @@ def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
             mean=own["mean"],
             variance=own["variance"],
             n=own["n"],
+            extras=record.get("extras", {}),
         ),
-        beliefs={
-            name: _BELIEFS[kind](**arrays) for name, (kind, arrays) in record["beliefs"].items()
-        },
+        beliefs=_beliefs(record["beliefs"]),
+        latents=_beliefs(record.get("latents", {})),
+        q_family=record.get("q_family"),
+        lifted=record.get("lifted", False),
         objective=build(Objective, "objective"),
         timings=build(Timings, "timings"),
         starts=build(Tally, "starts"),
         q=build(GaussianQ, "q"),
+        stored_bias=build(Bias, "bias"),
         stored_prior=record["prior"],
         stored_information=build(Information, "information"),
         trace=record["trace"] and [HalfStep(**step) for step in record["trace"]],

@@ -11,15 +11,16 @@ from emvb.errors import InputError
 from emvb.families.gaussian import STRUCTURES, Gaussian
 from emvb.fitting import Options, solve
 from emvb.fitting.checks import missing_note
-from emvb.held_out import held_out
+from emvb.held_out import held_out, require_folds
 from emvb.inference.sweep import numerics
 from emvb.methods import EVIDENCE, METHODS
 from emvb.models import Model, Spec
 from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.progress import steps
+from emvb.protocols import MODE_Q
 from emvb.results import Fit
-from emvb.selection.result import Candidate, Selection
+from emvb.selection.result import Candidate, Selection, size_of
 
 __all__ = ["Selection", "select"]
 
@@ -55,12 +56,13 @@ def select(
     The other arguments are those of `emvb.fit`.
     """
     settings = Options(**options)
+    folds = require_folds(folds)
     if settings.init is not None or settings.trace:
         raise InputError("init and trace belong to a single fit, not to select")
     spec = model if isinstance(model, Spec) else Spec(model)
     models = _variants(spec.model, k, covariance)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
-    widest = max(models, key=lambda each: each.k)
+    widest = max(models, key=size_of)
     problem = Problem.of(replace(spec, model=widest), data, threads, **roles)
     candidates = tuple(
         _assess(problem, each, settings, folds, evidence)
@@ -80,17 +82,20 @@ def _variants(model: Model, k: Any, covariance: Any) -> list[Model]:
         raise InputError(
             f"{model.name} has no likelihood to compare; select a spherical Gaussian mixture"
         )
-    families = [model.family]
+    if "k" not in model.arguments():
+        raise InputError(f"the {model.name} model has no k to choose")
+    families: list[dict[str, Any]] = [{}]
     if covariance is not None:
-        if not isinstance(model.family, Gaussian):
-            raise InputError(f"the {model.family.name} family has no covariance types")
+        if not isinstance(family := getattr(model, "family", None), Gaussian):
+            owner = f"{family.name} family" if family else f"{model.name} model"
+            raise InputError(f"the {owner} has no covariance types")
         names = covariance.split(",") if isinstance(covariance, str) else list(covariance)
         names = list(STRUCTURES) if names == ["all"] else names
-        families = [replace(model.family, covariance=name) for name in dict.fromkeys(names)]
+        families = [{"family": replace(family, covariance=name)} for name in dict.fromkeys(names)]
     sizes = list(islice(k, MOST_CANDIDATES + 1)) if isinstance(k, Iterable) else [k]
     if not 0 < len(sizes) * len(families) <= MOST_CANDIDATES:
         raise InputError(f"select takes from 1 to {MOST_CANDIDATES} candidates")
-    variants = (replace(model, family=family, k=size) for family in families for size in sizes)
+    variants = (replace(model, **own | {"k": size}) for own in families for size in sizes)
     return list(dict.fromkeys(variants))
 
 
@@ -112,17 +117,21 @@ def _assess(
         )
         return fit
 
-    em, vb, icl, score, truth = attempt("em"), attempt("vb"), None, None, None
+    point = "em" if whole.with_model(model).summable else "vem"
+    em, vb, icl, score, truth = attempt(point), attempt("vb"), None, None, None
     if em and em.usable and em.problem:
-        icl = _icl(em, em.problem)
-        if folds and (scores := held_out(em.problem, ["em"], options, folds)):
-            score = scores.scores["em"]
+        icl = _icl(em, em.problem) if em.joint.has_labels else None
+        if folds and (scores := held_out(em.problem, [point], options, folds)):
+            score = scores.scores[point]
             notes += (f"held-out: {note}" for note in score.notes)
     if evidence and (fit := vb or em) and fit.problem:
         same_target = vb and vb.usable and vb.objective.target == EVIDENCE
         bound = vb.elbo if vb and same_target else None
-        truth = estimate(fit.problem, seed=options.seed, lower_bound=bound, **_EVIDENCE)
-        if not truth.reliable:
+        try:
+            truth = estimate(fit.problem, seed=options.seed, lower_bound=bound, **_EVIDENCE)
+        except InputError as error:
+            notes.append(str(error))
+        if truth and not truth.reliable:
             notes.append(f"the evidence is not reliable: {truth.notes[0]}")
     return Candidate(model, em, vb, icl, score, truth, tuple(notes))
 
@@ -130,5 +139,5 @@ def _assess(
 @numerics()
 def _icl(em: Fit, problem: Problem) -> float:
     """BIC with the likeliest labels filled in, which penalises components that overlap."""
-    completed = problem.sweep(Role.MAXIMUM).log_likelihood(em.beliefs, hard=True)[0]
+    completed = problem.sweep(Role.MAXIMUM).log_likelihood(em.beliefs, MODE_Q)[0]
     return float(em.n_parameters * math.log(em.n) - 2 * completed)

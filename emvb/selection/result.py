@@ -13,7 +13,7 @@ from emvb.held_out import Score
 from emvb.models import Model
 from emvb.problem import Problem
 from emvb.results import Fit
-from emvb.tables import Grid, nats
+from emvb.tables import Grid, nats, some
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,6 +27,10 @@ CRITERIA = {
     "held_out": ("held-out", 1),
     "log_evidence": ("evidence", 1),
 }
+
+
+def size_of(model: Model) -> int:
+    return model.options["k"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +47,7 @@ class Candidate:
 
     @property
     def covariance(self) -> str | None:
-        return getattr(self.model.family, "covariance", None)
+        return self.model.options.get("covariance")
 
     @property
     def figures(self) -> dict[str, float | None]:
@@ -63,7 +67,7 @@ class Candidate:
 
     @property
     def name(self) -> dict[str, Any]:
-        return {"k": self.model.k, "covariance": self.covariance}
+        return {"k": size_of(self.model), "covariance": self.covariance}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +92,7 @@ class Selection:
 
     def label(self, candidate: Candidate) -> str:
         several = len({each.covariance for each in self.candidates}) > 1
-        return f"k = {candidate.model.k}" + (f" ({candidate.covariance})" if several else "")
+        return f"k = {size_of(candidate.model)}" + (f" ({candidate.covariance})" if several else "")
 
     @property
     def verdict(self) -> list[str]:
@@ -154,8 +158,9 @@ class Selection:
             rows.append((self.label(each), nats(figures["log_likelihood"]), *cells))
         header = ("model", "ln p(x; θ)", *(CRITERIA[key][0] for key in self.best))
         model, data = self.problem.model, self.problem.data
-        columns = ", ".join(data.columns)
-        above = [f"{model.name} ({model.family.name}); n = {data.n:,.10g}; columns: {columns}"]
+        columns, family = some(data.columns), model.options.get("family")
+        name = f"{model.name} ({family})" if family else model.name
+        above = [f"{name}; n = {data.n:,.10g}; columns: {columns}"]
         key = "* marks the best. Held-out errors are of the difference from the best."
         notes = [f"{self.label(each)}: {note}" for each in self.candidates for note in each.notes]
         return Grid(header, rows, above, [*self.notes, *notes], below=[key, *self.verdict])
@@ -169,7 +174,9 @@ class Selection:
     def _curves(self, key: str) -> dict[str, list[tuple[int, float | None]]]:
         curves: dict[str, list[tuple[int, float | None]]] = {}
         for each in self.candidates:
-            curves.setdefault(each.covariance or "", []).append((each.model.k, each.figures[key]))
+            curves.setdefault(each.covariance or "", []).append(
+                (size_of(each.model), each.figures[key])
+            )
         return curves
 
     def _panels(self) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from emvb.elimination import Route
 from emvb.frozen import plain
 from emvb.methods import METHODS, objection
 from emvb.models import Model, Spec
 from emvb.problem import Problem
-from emvb.tables import Grid
-from emvb.tractability.routes import Route, latent_route, posterior_routes
+from emvb.tables import Grid, some
+from emvb.tractability.routes import posterior_routes
 
 NO_ROUTE = "no exact route found"
 
@@ -22,17 +23,17 @@ class Verdict:
     cost: str
     reason: str
     log10_operations: float
+    seconds: float
 
     @classmethod
     def of(cls, routes: list[Route]) -> "Verdict":
         route = routes[0]
-        power, tractable = route.log10_operations, route.affordable
-        size = f"{float(f'{10**power:.2g}'):,.0f}" if power < 6 else f"10^{power:,.0f}"
-        cost = f"about {size} operations ({route.formula})"
+        power, tractable, cost = route.log10_operations, route.affordable, route.cost
+        seconds = 1e-9 * route.operations
         if tractable:
-            return cls(True, route.name, cost, route.reason, power)
+            return cls(True, route.name, cost, route.reason, power, seconds)
         reasons = (each.reason for each in sorted(routes, key=lambda each: each.name))
-        return cls(False, NO_ROUTE, cost, "; or ".join(reasons), power)
+        return cls(False, NO_ROUTE, cost, "; or ".join(reasons), power, seconds)
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +63,7 @@ class Explanation:
     def _grid(self) -> Grid:
         verdicts = {"p(z | x; θ)": self.latent, "p(z, θ | x)": self.posterior}
         rows = [(n, "yes" if v.tractable else "no", v.route, v.cost) for n, v in verdicts.items()]
-        above = [f"{self.model}; n = {self.n:,.10g}; columns: {', '.join(self.columns)}"]
+        above = [f"{self.model}; n = {self.n:,.10g}; columns: {some(self.columns)}"]
         below = [f"{name}: {verdict.reason}." for name, verdict in verdicts.items()]
         below.append(f"Recommended: {', '.join(self.recommended)}. {self.advice}")
         header = ("distribution", "tractable", "route", "cost")
@@ -75,7 +76,7 @@ class Explanation:
         return self._grid().html()
 
 
-def explain(model: Model | Spec, data: Any, **roles: Any) -> Explanation:
+def explain(model: Model | Spec, data: Any = None, **roles: Any) -> Explanation:
     """Derive from the model's structure and the data's size what can be computed exactly.
 
     `roles` are `columns`, `weights`, `sequence` and `labels`.
@@ -84,15 +85,15 @@ def explain(model: Model | Spec, data: Any, **roles: Any) -> Explanation:
 
 
 def explain_problem(problem: Problem) -> Explanation:
-    latent, posterior = map(Verdict.of, ([latent_route(problem)], posterior_routes(problem)))
-    unavailable = {name: why for name, m in METHODS.items() if (why := objection(m, problem))}
+    latent, posterior = map(Verdict.of, ([problem.route], posterior_routes(problem)))
+    objections = {name: objection(method, problem) for name, method in METHODS.items()}
+    unavailable = {name: why for name, why in objections.items() if why}
     if problem.model.only_method:
         wanted, advice = [problem.model.only_method], "The model is defined by that method."
     else:
-        wanted, advice = (
-            ["em", "vb" if "vb" not in unavailable else "advi", "nuts"],
-            _advice(posterior),
-        )
+        points = ["em"] if latent.tractable else ["mcem", "vem"]
+        wanted = [*points, "vb" if "vb" not in unavailable else "advi", "nuts"]
+        advice = _advice(latent, posterior, unavailable)
     data = problem.data
     return Explanation(
         str(problem.model),
@@ -107,7 +108,15 @@ def explain_problem(problem: Problem) -> Explanation:
     )
 
 
-def _advice(posterior: Verdict) -> str:
+def _advice(latent: Verdict, posterior: Verdict, unavailable: dict[str, str]) -> str:
+    if not latent.tractable:
+        drawn = "mcem still aims at the maximum of the likelihood, and " * (
+            "mcem" not in unavailable
+        )
+        return (
+            f"The E-step has to be approximated: {drawn}vem and vb climb a lower bound, which is "
+            "faster but biases the estimates."
+        )
     point = "The E-step is exact, so EM gives a point estimate with no approximation."
     if posterior.tractable:
         return f"{point} The evidence is exact too, so any approximate posterior can be measured."

@@ -1,21 +1,18 @@
-"""Exact routes and what they cost. `explain` reports these, and `evidence` takes them."""
+"""Exact routes to p(z, θ | x) and their costs. `explain` reports them and `evidence` takes them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.models.hmm import edges_of
+from emvb.elimination import CLOSED_FORM, COUNT_RECURSION, ENUMERATION, QUADRATURE, Route
+from emvb.layouts import edges_of
 from emvb.priors import Role
 from emvb.problem import Problem
-from emvb.tractability import graph
+from emvb.tractability import linkage
 
-CLOSED_FORM, ENUMERATION = "closed form", "enumeration"
-COUNT_RECURSION, QUADRATURE = "count recursion", "quadrature"
-
-#: A route is affordable up to this power of ten in operations, each of a nanosecond or two.
-AFFORDABLE = 9.0
 #: Quadrature takes about this many nodes along each coordinate, and √n more.
 NODES = 100
 #: The operations that it takes to visit one row, however few the labellings.
@@ -23,42 +20,14 @@ _STEP = 5e4
 _LEAST_STEPS = 40
 
 
-@dataclass(frozen=True)
-class Route:
-    """A way to an exact answer, and the logarithm to base 10 of the operations that it takes."""
-
-    name: str
-    log10_operations: float
-    formula: str
-    reason: str
-    linear: bool = False
-
-    @property
-    def affordable(self) -> bool:
-        """A cost that is linear in the rows is affordable whenever reading them is."""
-        return self.linear or self.log10_operations <= AFFORDABLE
+def _labelled(problem: Problem) -> Any:
+    """The joint of a model with a label for each row."""
+    return problem.joint()
 
 
 def _row_cost(problem: Problem) -> float:
     """Operations to score one row under one component."""
-    return problem.model.family.size(len(problem.data.columns))
-
-
-def latent_route(problem: Problem) -> Route:
-    """The route to p(z | x; θ)."""
-    joint, rows = problem.joint(), len(problem.data)
-    width, k = graph.width(joint), joint.k
-    if width is None:
-        return _enumeration(problem, "given θ, the labels are still all linked")
-    cost = math.log10(rows * (k**width + k * _row_cost(problem)))
-    if width == 1:
-        reason = f"given θ, no factor links two labels, so each row needs a sum over {k} value(s)"
-        return Route(ENUMERATION, cost, f"{rows:,} rows × {k}", reason, linear=True)
-    reason = (
-        "given θ, each label is linked only to its neighbours, so summing them out in order "
-        f"never needs a table of more than {k}^{width} entries"
-    )
-    return Route("forward-backward", cost, f"{rows:,} rows × {k}^{width}", reason, linear=True)
+    return _labelled(problem).family.size(len(problem.data.columns))
 
 
 def posterior_routes(problem: Problem) -> list[Route]:
@@ -66,8 +35,20 @@ def posterior_routes(problem: Problem) -> list[Route]:
     problem = _holding_points(problem)
     joint = problem.joint()
     if not joint.free:
-        local = latent_route(problem)
+        local = problem.route
         return [replace(local, reason=f"θ is fixed, and {local.reason}")]
+    if not problem.summable:
+        reason = f"even z alone is out of reach: {problem.route.reason}"
+        cost = problem.route.log10_operations + joint.size * math.log10(NODES)
+        return [
+            replace(
+                problem.route,
+                log10_operations=cost,
+                reason=reason,
+                open=False,
+                formula=f"{NODES}^{joint.size:,} values of θ",
+            )
+        ]
     routes = [*_collapsed_routes(problem), _quadrature(problem)]
     return sorted(routes, key=lambda route: (not route.affordable, route.log10_operations))
 
@@ -80,7 +61,8 @@ def _holding_points(problem: Problem) -> Problem:
 
 
 def _not_conjugate(problem: Problem) -> str | None:
-    joint = problem.joint()
+    if not (joint := _labelled(problem)).has_labels:
+        return None
     others = [name for name in joint.free if name not in joint.conjugate(problem.data)]
     return f"{', '.join(others)} cannot be integrated out in closed form" if others else None
 
@@ -88,6 +70,8 @@ def _not_conjugate(problem: Problem) -> str | None:
 def obstacle_to_labellings(problem: Problem) -> str | None:
     """Why ln p(x) is not a sum over labellings with θ integrated out; or None if it is."""
     data = problem.data
+    if not problem.joint().has_labels:
+        return "the model has no label for each row"
     if data.weights is not None and (data.weights[_in_doubt(problem)] % 1).any():
         return "a row whose weight is not a whole number has no labelling"
     return _not_conjugate(problem)
@@ -95,7 +79,7 @@ def obstacle_to_labellings(problem: Problem) -> str | None:
 
 def _in_doubt(problem: Problem) -> Array:
     """For each row, whether its label is unknown."""
-    labels, several = problem.data.labels, problem.model.k > 1
+    labels, several = problem.data.labels, problem.joint().k > 1
     return np.full(len(problem.data), several) if labels is None else (labels < 0) & several
 
 
@@ -107,15 +91,16 @@ def _steps(problem: Problem) -> float:
 
 def _state_cost(problem: Problem) -> float:
     """Operations to copy one labelling's statistics."""
-    joint = problem.joint()
+    joint = _labelled(problem)
     counts = sum(block.guess.size for block in joint.structure.blocks.values())
     return counts + joint.k * (joint.width + _row_cost(problem))
 
 
 def node_cost(problem: Problem) -> float:
     """Operations to find p(x, θ) at one node of a quadrature."""
-    joint = problem.joint()
-    links = joint.k ** (graph.width(joint) or 1)
+    if not (joint := _labelled(problem)).has_labels:
+        return 100 * joint.size + joint.work(problem.condensed)
+    links = joint.k ** (linkage.width(joint) or 1)
     return 100 * joint.size + len(problem.condensed) * 3 * (links + joint.k * _row_cost(problem))
 
 
@@ -126,11 +111,14 @@ def _quadrature(problem: Problem) -> Route:
     if obstacle := _not_conjugate(problem):
         reason = f"{obstacle}; {reason}"
     cost = size * math.log10(nodes) + math.log10(node_cost(problem))
-    return Route(QUADRATURE, cost, f"{nodes}^{size} nodes", reason)
+    # The boxes are laid round the modes and their relabellings, and would miss any other copies.
+    joint = problem.joint()
+    plain = not (joint.log_copies or joint.redundant or joint.without_evidence)
+    return Route(QUADRATURE, cost, f"{nodes}^{size} nodes", reason, open=plain)
 
 
 def _enumeration(problem: Problem, cause: str) -> Route:
-    k, unknown = problem.model.k, float(problem.data.frequencies() @ _in_doubt(problem))
+    k, unknown = problem.joint().k, float(problem.data.frequencies() @ _in_doubt(problem))
     # Each labelling is carried through the known rows that follow it in a chain.
     steps = _steps(problem)
     each = _state_cost(problem) * (25 + 3 * (steps - unknown))
@@ -142,14 +130,14 @@ def _enumeration(problem: Problem, cause: str) -> Route:
 
 def _collapsed_routes(problem: Problem) -> list[Route]:
     """Routes that integrate θ out first, which is possible when every block is conjugate."""
-    joint, data = problem.joint(), problem.data
+    joint, data = _labelled(problem), problem.data
     if obstacle_to_labellings(problem):
         return []
     if not _in_doubt(problem).any():
         cost = math.log10(len(data) * _row_cost(problem))
         reason = "no label is in doubt and the prior is conjugate, so θ integrates out"
         return [Route(CLOSED_FORM, cost, "one pass over the rows", reason, linear=True)]
-    linked = graph.width(joint, joint.free) is None
+    linked = linkage.width(joint, joint.free) is None
     cause = f"integrating out {', '.join(joint.free)} links " + (
         "every label to every other" if linked else "the labels"
     )
@@ -160,7 +148,7 @@ def _collapsed_routes(problem: Problem) -> list[Route]:
 
 
 def _count_recursion(problem: Problem, totals: Array, cause: str) -> Route:
-    data, k, steps = problem.data, problem.model.k, _steps(problem)
+    data, k, steps = problem.data, problem.joint().k, _steps(problem)
     # One component's statistics are what the others leave over.
     ranges = [*np.repeat(totals + 1, k - 1)]
     if problem.model.sequential:

@@ -15,7 +15,7 @@ ONE_GAUSSIAN = emvb.Mixture(emvb.Gaussian(), k=1)
 
 
 def folds_of(problem, count):
-    return problem.model.structure.folds(problem.data, count, np.random.default_rng(0))
+    return problem.model.layout.folds(problem.data, count, np.random.default_rng(0))
 
 
 def test_scores_and_paired_errors_match_scipy_with_priors_from_training_rows():

@@ -48,7 +48,9 @@ def test_the_labels_are_always_tractable_and_the_advice_can_be_followed(case, ki
     record = json.loads(json.dumps(explanation.to_dict(), allow_nan=False))
     assert (record["latent"]["tractable"], record["latent"]["route"]) == (True, route)
     assert record["recommended"] == ["em", "vb" if case.has_vb else "advi", "nuts"]
-    assert set(record["unavailable"]) == (set() if case.has_vb else {"vb"})
+    assert set(record["unavailable"]) - {"least-squares", "vem", "mcem"} == (
+        set() if case.has_vb else {"vb"}
+    )
     assert route in repr(explanation)
 
 

@@ -13,7 +13,7 @@ from emvb.bounds.marginal.symmetry import shuffle
 from emvb.errors import InputError
 from emvb.fitting.options import Options
 from emvb.inference.sweep import numerics
-from emvb.methods import METHODS, target_of
+from emvb.methods import METHODS, MOST_COORDINATES, target_of
 from emvb.models import Model, Spec
 from emvb.priors import Role
 from emvb.priors.block import public_values
@@ -31,7 +31,7 @@ _FAR_ABOVE = 4
 
 def evidence(
     model: Model | Spec,
-    data: Any,
+    data: Any = None,
     *,
     method: str | None = None,
     target_se: float = TARGET_SE,
@@ -84,11 +84,15 @@ def estimate(
     the ELBO of a quick VB fit."""
     if problem.model.only_method:
         raise InputError(f"{problem.model.name} has no evidence; use a spherical Gaussian mixture")
+    problem = problem.collapsed
+    if reason := _obstacle(problem):
+        raise InputError(f"there is no route to the evidence: {reason}")
     rng, points = Options(seed=seed).rng(), problem.joint().named(Role.MAXIMUM)
     with numerics():
         effort = Effort.of(target_se, budget, problem.threads)
         held = _point_estimates(problem, effort.work / 10, rng)
         subject, problem = problem.fingerprint, problem.holding(held)
+        problem = problem if problem.summable else problem.for_sampling
         best, *rivals = choice.attempts(problem, method, effort.share(0.7), rng)
         opinion = None
         if best.method in choice.STOCHASTIC:
@@ -128,6 +132,16 @@ def estimate(
         draws=draws,
         subject=subject,
     )
+
+
+def _obstacle(problem: Problem) -> str | None:
+    if problem.summable:
+        return problem.joint().without_evidence
+    if not (lifted := problem.for_sampling).summable:
+        return f"z cannot be summed out, since {problem.route.reason}"
+    if (size := lifted.joint().size) > MOST_COORDINATES:
+        return f"θ and z have {size:,} coordinates, past the limit of {MOST_COORDINATES:,}"
+    return lifted.joint().without_evidence
 
 
 def _point_estimates(problem: Problem, work: float, rng: Rng) -> Parameters:

@@ -99,7 +99,9 @@ def bracket(
         chains = _GROUPS * _GROUP_SIZE
         affordable = (effort.work - spent) / (2 * sum(stage.work(chains) for stage in stages))
         stages = _refined(stages, int(np.clip(affordable, 1, _MOST_SUBSTEPS)))
-        truth = density.locate(read_points(density.blocks, simulation.parameters))
+        truth = density.locate(
+            read_points(density.blocks, simulation.parameters, density.joint.derived)
+        )
         lower, lower_se = _bound(_forward(density, stages, prior_draws(density, chains, rng), rng))
         upper, upper_se = _bound(_backward(density, stages, truth.repeat(chains, axis=0), rng))
     return Bracket(lower, lower_se, -upper, upper_se, len(stages), simulation)

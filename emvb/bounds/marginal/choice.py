@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from emvb import elimination
 from emvb.arrays import Rng
 from emvb.bounds.marginal import exact, filtering, importance, tempering
 from emvb.bounds.marginal.quadrature import quadrature
@@ -15,10 +16,10 @@ from emvb.problem import Problem
 from emvb.tractability import routes
 
 EXACT = {
-    routes.CLOSED_FORM: exact.enumeration,
-    routes.ENUMERATION: exact.enumeration,
-    routes.COUNT_RECURSION: exact.count_recursion,
-    routes.QUADRATURE: quadrature,
+    elimination.CLOSED_FORM: exact.enumeration,
+    elimination.ENUMERATION: exact.enumeration,
+    elimination.COUNT_RECURSION: exact.count_recursion,
+    elimination.QUADRATURE: quadrature,
 }
 STOCHASTIC: dict[str, Callable[[Problem, Effort, Rng], Estimate | None]] = {
     filtering.NAME: filtering.collapsed_smc,

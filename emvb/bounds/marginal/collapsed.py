@@ -6,7 +6,7 @@ statistics, and the particle filter prunes them at random. All three go through 
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from emvb.arrays import Array, Rng
 from emvb.families.integrals import Collapse
 from emvb.kernels import particles
 from emvb.kernels.simd import padded
+from emvb.models.labels import LabelJoint
 from emvb.priors import Beliefs, Dirichlet, Point, Role
 from emvb.priors.block import guesses
 from emvb.problem import Problem
@@ -68,8 +69,9 @@ class Collapsed:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.joint, self.data, self.k = problem.joint(), problem.data, problem.model.k
-        self.edges = self.joint.structure.edges(self.data)
+        self.joint = cast(LabelJoint, problem.joint())
+        self.data, self.k = problem.data, self.joint.k
+        self.edges = self.joint.layout.edges(self.data)
         self.urn_blocks = self.joint.structure.blocks
         urns, learned = [], []
         for block in self.urn_blocks.values():

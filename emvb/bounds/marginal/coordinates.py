@@ -4,7 +4,6 @@ import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.inference.density import Density
-from emvb.priors.block import prior_beliefs, sample_blocks
 
 #: Roughly the nanoseconds that one call of a density takes, however small its batch.
 CALL_WORK = 5e5
@@ -12,15 +11,14 @@ CALL_WORK = 5e5
 
 def prior_draws(density: Density, count: int, rng: Rng) -> Array:
     """(count, size) draws from the prior."""
-    blocks = density.blocks
-    return density.locate(sample_blocks(blocks, prior_beliefs(blocks, count), rng))
+    return density.locate(density.joint.prior_points(count, rng))
 
 
 def rounding_doubts(density: Density, rng: Rng) -> list[str]:
     """A warning if the prior has mass so near an edge that no double tells the two apart."""
     blocks, doubts = density.blocks, []
     count = max(1, min(4096, 2**21 // density.size))
-    points = sample_blocks(blocks, prior_beliefs(blocks, count), rng)
+    points = density.joint.prior_points(count, rng)
     for name in density.joint.free:
         block, values = blocks[name], points[name].mean
         lost = ~(block.support.margin(values, block.unit) > 1e-290) | ~np.isfinite(values)

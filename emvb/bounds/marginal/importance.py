@@ -78,7 +78,7 @@ def _efficiency(weights: Array) -> float:
 
 def _from_vb(problem: Problem, work: float, rng: Rng) -> _Design | None:
     """VB's posterior, if it is nearly exact. It alone copes with hundreds of coordinates."""
-    if (fitted := variational_optimum(problem, work / 2, rng)) is None:
+    if problem.lifted or (fitted := variational_optimum(problem, work / 2, rng)) is None:
         return None
     q = Variational(density := problem.density(), fitted.beliefs)
     u = q.sample(int(np.clip(work / 2 / (density.work + q.work), 32, 512)), rng)
@@ -151,6 +151,8 @@ def importance(problem: Problem, effort: Effort, rng: Rng) -> Estimate | None:
     if (estimate := replicate(sampler, effort.after(spent), rng)) is None:
         return None
     doubts = rounding_doubts(density, rng)
+    if density.joint.redundant:
+        doubts.append("the posterior has a continuous symmetry, of which this route sees one point")
     share = _efficiency(pooled_draws(estimate.replicates).weights) if estimate.replicates else 0
     if not share >= _NEARLY_GAUSSIAN:
         doubts.append(
@@ -178,7 +180,7 @@ def bridge(density: Density, estimate: Estimate, effort: Effort, rng: Rng) -> Es
         or not np.isfinite([u.sum(), others.sum()]).all()
     ):
         return None
-    if rounding_doubts(density, rng):
+    if density.joint.redundant or rounding_doubts(density, rng):
         return None
     chamber = Chamber.around(density, Draws(u, weights))
     design = _Design(chamber, Proposal.fit(Draws(chamber.fold(u), weights), rng))

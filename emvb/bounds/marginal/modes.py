@@ -1,12 +1,14 @@
 """The optima that the routes start from, and VB's bound, which they must not fall below."""
 
 import math
+from dataclasses import replace
 from itertools import combinations, permutations
 
 import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.coordinates import CALL_WORK
+from emvb.fitting.own_loop import adopted, ascent_for
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
@@ -16,7 +18,7 @@ from emvb.inference.starts import Starts
 from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
 from emvb.methods import METHODS, objection
-from emvb.priors import Role
+from emvb.priors import Beliefs, Role
 from emvb.problem import Problem
 
 _RESTARTS = 20
@@ -30,29 +32,38 @@ _MOST_ORDERS = 720
 def best_optimum(problem: Problem, role: Role, work: float, rng: Rng) -> Optimum:
     """The best that a search of about `work` nanoseconds finds."""
 
-    def stopping(sweep: Sweep, runs: int) -> Stopping:
-        return Stopping(int(np.clip(work / (runs * sweep.work), 10, _MOST_ITERATIONS)), 1e-3)
+    def stopping(ascent: Ascent, runs: int) -> Stopping:
+        return Stopping(int(np.clip(work / (runs * ascent.work), 10, _MOST_ITERATIONS)), 1e-3)
 
-    whole = problem.sweep(role)
-    if len(whole.data) <= 2 * SEARCH_ROWS:
-        return search(Ascent(whole), stopping(whole, 10), _RESTARTS, rng)
+    ascent = _ascent(problem, role)
+    whole, restarts = ascent.sweep, min(ascent.sweep.joint.restarts, _RESTARTS)
+    if len(whole.data) <= 2 * SEARCH_ROWS or restarts == 1:
+        return search(ascent, stopping(ascent, 10), restarts, rng)
     # The few iterations that all the rows can afford would leave a search unfinished.
     part = Sweep(whole.joint, whole.joint.subsample(whole.data, SEARCH_ROWS, rng), whole.threads)
-    found = search(Ascent(part), stopping(part, 20), _RESTARTS, rng)
-    return climb(Ascent(whole), found.beliefs, stopping(whole, 3))
+    found = search(rough := replace(ascent, sweep=part), stopping(rough, 20), restarts, rng)
+    return climb(ascent, found.beliefs, stopping(ascent, 3))
+
+
+def _ascent(problem: Problem, role: Role) -> Ascent:
+    """The loop that gives the blocks a role, with the E-step that VB would take."""
+    return ascent_for(problem.collapsed, replace(METHODS["vb"], role=role))
 
 
 def climbing_role(problem: Problem) -> Role:
     """VB, whose centres keep off the edges; or else MAP; and failing that, maximum likelihood."""
-    usable = (METHODS[name] for name in ("vb", "map") if not objection(METHODS[name], problem))
+    usable = (
+        METHODS[name] for name in ("vb", "map") if not objection(METHODS[name], problem.collapsed)
+    )
     return next((method.role for method in usable if method.role), Role.MAXIMUM)
 
 
 def variational_optimum(problem: Problem, work: float, rng: Rng) -> Optimum | None:
     """VB's fit, if it is affordable and its ELBO bounds ln p(x) itself."""
-    if problem.joint(Role.POSTERIOR).named(Role.MAXIMUM):
+    problem, vb = problem.collapsed, METHODS["vb"]
+    if problem.joint(Role.POSTERIOR).named(Role.MAXIMUM) or objection(vb, problem):
         return None
-    if 100 * problem.sweep(Role.POSTERIOR).work > work:
+    if 100 * ascent_for(problem, vb).work > work:
         return None
     return best_optimum(problem, Role.POSTERIOR, work, rng)
 
@@ -66,17 +77,22 @@ def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:
     """Laplace approximations at the best optimum and, as `work` allows, at its rivals."""
     density, role = problem.density(), climbing_role(problem)
     best = best_optimum(problem, role, work / 2, rng)
-    centres, values = [density.coordinates(best.beliefs)[0]], [best.value]
+    ascent = _ascent(problem, role)
+
+    def located(beliefs: Beliefs) -> Array:
+        return density.coordinates(density.joint.canonical(adopted(problem, ascent, beliefs)))[0]
+
+    centres, values = [located(best.beliefs)], [best.value]
     iterations = work / 4 / (3 * _RESTARTS * density.work + CALL_WORK)
-    if iterations >= 20 and density.joint.k > 1:
-        states = States(Ascent(problem.sweep(role)))
+    if iterations >= 20 and density.joint.restarts > 1:
+        states = States(ascent)
         stopping = Stopping(int(min(iterations, _MOST_ITERATIONS)), AGREEMENT / 10)
-        runs = Runs(states, Starts(states, rng).fresh(_RESTARTS), stopping)
+        runs = Runs(states, Starts.of(states, rng).fresh(_RESTARTS), stopping)
         runs.complete()
         for run in np.argsort(-runs.value):
             value = runs.value[run]
             if value > best.value - _NEGLIGIBLE and np.abs(values - value).min() > AGREEMENT:
-                centres.append(density.coordinates(states.unpack(runs.state[[run]]))[0])
+                centres.append(located(states.unpack(runs.state[[run]])))
                 values.append(value)
     room = int(np.clip(work / 4 / laplace_work(density), 1, _MOST_MODES))
     return [_polished(density, centre, work / 4 / room) for centre in centres[:room]]

@@ -19,9 +19,10 @@ from emvb.bounds.marginal.replicates import (
     equally_weighted,
     resample,
 )
+from emvb.elimination import AFFORDABLE
 from emvb.inference.density import Density
 from emvb.problem import Problem
-from emvb.tractability.routes import AFFORDABLE, node_cost
+from emvb.tractability.routes import node_cost
 
 _ORDER = 12
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(_ORDER)

@@ -10,7 +10,6 @@ from emvb.arrays import Array, Parameters
 from emvb.bounds.marginal.replicates import Estimate, effective_share, pool, pooled_draws
 from emvb.data.profile import Profile
 from emvb.priors import Role
-from emvb.priors.block import total_penalty
 from emvb.problem import Problem
 
 #: A wider prior has about this many times the standard deviation, and a narrower one this fraction.
@@ -63,7 +62,11 @@ def defaults(problem: Problem) -> Parameters:
 
     def matters(key: str) -> bool:
         nudged = {**stated, key: unstated[key] * 1.5 + (unstated[key].ndim < 2)}
-        other = replace(problem.model, prior=nudged).bind(problem.profile, Role.MODE).blocks
+        other = (
+            replace(problem.model, prior=nudged)
+            .bind(problem.profile, Role.MODE, (), problem.lifted)
+            .blocks
+        )
         return any(
             not np.array_equal(mine, theirs)
             for name in joint.free
@@ -83,6 +86,8 @@ def _arrays(prior: object) -> list[Array]:
 
 def follows_scale(problem: Problem) -> bool:
     """Whether any free block's prior is derived from the data, as it is if no data make it NaN."""
+    if not problem.joint().has_labels:
+        return problem.model.scaled_prior and bool(defaults(problem))
     blank = Profile.blank(problem.profile.columns, problem.profile.levels)
     joint = problem.model.bind(blank, Role.MODE)
     arrays = (array for name in joint.free for array in _arrays(joint.blocks[name].prior))
@@ -113,7 +118,7 @@ def _reweighted(problem: Problem, other: Problem, estimate: Estimate) -> Estimat
         return None
     density, (u, weights) = problem.density(), pooled_draws(estimate.replicates)
     points = density.points(u)
-    ratios = total_penalty(density.blocks, points) - total_penalty(other.joint().blocks, points)
+    ratios = density.joint.penalty(points) - other.joint().penalty(points)
     shifted = softmax(ratios + np.log(weights))
     kept = effective_share(shifted) / effective_share(weights)
     if not (kept > 0.5 or (kept > 0.1 and shifted.max() < 0.02)):

@@ -34,7 +34,7 @@ def component_traits(density: Density, u: Array) -> Array:
         values = np.arcsinh((points[name].mean - block.guess) / block.unit)
         if block.dims == COMPONENT_DIMS:
             values = values.diagonal(axis1=1, axis2=2)
-        if values.shape[1] == k:
+        if k > 1 and block.dims[:1] == COMPONENT_DIMS[:1] and values.shape[1] == k:
             traits.append(values.reshape(len(u), k, -1))
     return np.nan_to_num(np.concatenate(traits, axis=2), posinf=0, neginf=0)
 
@@ -65,10 +65,23 @@ class Chamber:
 
     @property
     def log_copies(self) -> float:
-        return sum(math.lgamma(len(members) + 1) for members in self._classes)
+        relabellings = sum(math.lgamma(len(members) + 1) for members in self._classes)
+        return relabellings + self.density.joint.log_copies * self._has_others
+
+    @property
+    def _has_others(self) -> bool:
+        """Whether the model has a finite number of other copies, of which one is `canonical`."""
+        return bool(self.density.joint.log_copies and not self.density.joint.redundant)
+
+    def _canonical(self, u: Array) -> Array:
+        density = self.density
+        return density.locate(density.joint.canonical(density.points(u))) if self._has_others else u
 
     def contains(self, u: Array) -> Array:
-        return self._in_order(component_traits(self.density, u))
+        inside = self._in_order(component_traits(self.density, u))
+        if self._has_others:
+            inside &= np.isclose(self._canonical(u), u, rtol=1e-6, atol=1e-6).all(axis=1)
+        return inside
 
     def orders(self, u: Array) -> Array:
         """(points, k) the relabelling that takes each point into the chamber."""
@@ -76,7 +89,7 @@ class Chamber:
 
     def fold(self, u: Array) -> Array:
         """The copy of each point that lies in the chamber."""
-        orders = self.orders(u)
+        orders = self.orders(u := self._canonical(u))
         moved, folded = (orders != np.arange(orders.shape[1])).any(axis=1), u.copy()
         if moved.any():
             folded[moved] = self.density.relabel(u[moved], orders[moved])

@@ -115,7 +115,7 @@ def clusters(axes: Axes, results: Results, columns: Sequence[str]) -> None:
     pair = [Axis.of(results.problem, name) for name in columns]
     rows = typical_rows(results.problem.data, MOST_DOTS)
     with numerics():
-        labels = fit.predictor.labels(rows)
+        labels = fit.labeller.labels(rows)
     _scatter(axes, rows, pair, color=component_colours(labels), alpha=0.8)
     cells = rows.cells()[[axis.index for axis in pair]]
     whole = ~np.isnan(cells).any(axis=0)

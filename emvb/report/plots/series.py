@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from emvb.arrays import Array
 from emvb.data import Data
 from emvb.inference.sweep import numerics
-from emvb.models.hmm import edges_of
+from emvb.layouts import edges_of
 from emvb.report.plots.style import FAINT, PALETTE, SOFT, component_colours, probability_grid
 from emvb.report.words import shortened
 from emvb.results import Fit
@@ -31,8 +31,8 @@ class Opening:
         edges = np.unique(np.minimum(edges_of(data), 2 * MOST_STEPS))
         head, shown = data.take(slice(edges[-1]), np.diff(edges)), slice(MOST_STEPS)
         with numerics():
-            path = fit.predictor.labels(head)
-            _, probabilities = fit.predictor.scores(head, marginals=True)
+            path = fit.labeller.labels(head)
+            _, probabilities = fit.labeller.scores(head, marginals=True)
         breaks = edges[1:-1][edges[1:-1] < MOST_STEPS]
         return cls(head.take(shown), path[shown], probabilities[shown], breaks)
 
@@ -75,5 +75,5 @@ def _over_time(axes: Axes, opening: Opening) -> None:
 
 
 def transitions(axes: Axes, fit: Fit) -> None:
-    probability_grid(axes, fit.parameters["transitions"], list(map(str, range(fit.model.k))))
+    probability_grid(axes, fit.parameters["transitions"], list(map(str, range(fit.joint.k))))
     axes.set(xlabel="to state", ylabel="from state", title=f"Transitions, by {fit.method}")

@@ -55,17 +55,37 @@ class Look:
         return "M" + "L".join(f"{x:.2f} {y:.2f}" for x, y in points) + "Z"
 
 
-#: Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
-LOOKS = {
-    "em": Look("#0072b2", "o"),
-    "vb": Look("#d55e00", "s", (4, 2)),
-    "advi": Look("#009e73", "^", (1, 1.5)),
-    "fullrank-advi": Look("#cc79a7", "D", (5, 2, 1, 2)),
-    "nuts": Look("#000000", "P", (2, 3)),
-    "map": Look("#56b4e9", "v", (7, 2)),
-    "hard-em": Look("#e69f00", "X", (3, 1)),
-    "stock-advi": Look("#8a8a8a", "p", (1, 3)),
+class _Looks(dict[str, Look]):
+    def __missing__(self, name: str) -> Look:
+        """A method that names its family of q(z) has that family's colour and marker."""
+        base, _, family = name.partition(":")
+        colour, marker = _FAMILIES.get(family, ("#aa4499", "d"))
+        return Look(colour, marker, (*self[base].dashes, 1, 1))
+
+
+_FAMILIES = {
+    "mean-field": ("#882255", "<"),
+    "jaakkola-jordan": ("#882255", "<"),
+    "bohning": ("#56b4e9", ">"),
+    "coordinates": ("#56b4e9", ">"),
+    "time": ("#999933", "h"),
 }
+#: Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+LOOKS = _Looks(
+    {
+        "em": Look("#0072b2", "o"),
+        "vb": Look("#d55e00", "s", (4, 2)),
+        "advi": Look("#009e73", "^", (1, 1.5)),
+        "fullrank-advi": Look("#cc79a7", "D", (5, 2, 1, 2)),
+        "nuts": Look("#000000", "P", (2, 3)),
+        "map": Look("#56b4e9", "v", (7, 2)),
+        "hard-em": Look("#e69f00", "X", (3, 1)),
+        "stock-advi": Look("#8a8a8a", "p", (1, 3)),
+        "vem": Look("#b8860b", "*", (6, 1.5)),
+        "mcem": Look("#332288", "H", (2, 1)),
+        "least-squares": Look("#8a8a8a", "X", (3, 1)),
+    }
+)
 #: For series that are not methods, such as components: from Paul Tol's muted scheme.
 PALETTE = ("#332288", "#ddcc77", "#882255", "#88ccee", "#117733", "#cc6677", "#999933", "#aa4499")
 

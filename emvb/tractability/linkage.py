@@ -1,11 +1,11 @@
-"""Variable elimination on a model's factor graph, to find the largest table that it needs.
+"""How integrating blocks of θ out links a model's labels, found by variable elimination.
 
 Labels are the integers 0, 1, ..., one for each row; blocks of parameters are their names.
 """
 
 from collections.abc import Collection, Iterable
 
-from emvb.models.joint import Joint
+from emvb.models.labels import LabelJoint
 
 type Scope = frozenset[int | str]
 
@@ -13,7 +13,7 @@ type Scope = frozenset[int | str]
 _FEW, _MORE = 6, 12
 
 
-def factors(joint: Joint, rows: int) -> list[Scope]:
+def factors(joint: LabelJoint, rows: int) -> list[Scope]:
     """The variables of each factor of p(x, z | θ) over a few rows. Fixed blocks are constants."""
     free, scopes = set(joint.free), list[Scope]()
     for row in range(rows):
@@ -46,7 +46,7 @@ def largest_table(scopes: list[Scope]) -> int:
     return largest
 
 
-def width(joint: Joint, integrated: Collection[str] = ()) -> int | None:
+def width(joint: LabelJoint, integrated: Collection[str] = ()) -> int | None:
     """The labels in the largest table, or None if that grows with the data.
 
     The `integrated` blocks are integrated out first, and the others are held.

@@ -1,0 +1,276 @@
+"""`Joint`: p(x, z, θ) with its priors resolved and a role for each block. It holds no data.
+
+This is all that inference sees of a model. A subclass declares its blocks and writes their
+`conditional`s, as any `Part` does, and adds `graph`, `shard`, `local_step` and `start`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from emvb import elimination
+from emvb.arrays import Array, Parameters, Rng
+from emvb.data import Data
+from emvb.errors import InputError
+from emvb.graph import Graph
+from emvb.layouts import Layout, Rows
+from emvb.priors import Beliefs, Block, Role
+from emvb.priors.block import (
+    batch_size,
+    permute,
+    prior_beliefs,
+    public_values,
+    sample_blocks,
+    total_penalty,
+)
+from emvb.priors.part import Part
+from emvb.priors.supports import Support
+from emvb.protocols import EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
+
+
+class Quantity(NamedTuple):
+    """The shape and range of something that a fit reports, and names for its axes."""
+
+    support: Support
+    dims: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Joint(Part):
+    """
+    Attributes:
+        k: The number of exchangeable components, which run along the dimension "component".
+        prior: Every hyperparameter, stated or default.
+    """
+
+    k: int = 1
+    prior: Parameters = field(default_factory=dict)
+    layout: Layout = field(default_factory=Rows)
+
+    #: Whether `update` is a Newton step, which may lower F. If it does, the loop shortens it.
+    overshoots: ClassVar[bool] = False
+    #: Whether z is one label for each row, so that starts and moves can partition the rows.
+    has_labels: ClassVar[bool] = False
+
+    # The blocks of θ.
+
+    @property
+    def free(self) -> list[str]:
+        """The blocks that have anything to learn."""
+        return [n for n, b in self.blocks.items() if b.role is not Role.FIXED and b.support.size]
+
+    @property
+    def size(self) -> int:
+        """The number of free coordinates."""
+        return sum(self.blocks[name].support.size for name in self.free)
+
+    def named(self, role: Role) -> list[str]:
+        """The free blocks that have a role."""
+        return [name for name in self.free if self.blocks[name].role is role]
+
+    @property
+    def has_vb(self) -> bool:
+        """Whether enough of the blocks keep a posterior for the fit to be called VB."""
+        return bool(self.named(Role.POSTERIOR))
+
+    def penalty(self, beliefs: Beliefs) -> Any:
+        """(batch,) what the priors take off F."""
+        return total_penalty(self.blocks, beliefs)
+
+    def prior_points(self, count: int, rng: Rng) -> Beliefs:
+        """Draws of θ from its prior."""
+        return sample_blocks(self.blocks, prior_beliefs(self.blocks, count), rng)
+
+    @property
+    def without_evidence(self) -> str | None:
+        """Why ln p(x) is not defined, such as an improper prior; or None if it is."""
+        return None
+
+    # The E-step.
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        """The families of q(z) on offer. `vb` takes the first that is affordable, and `vem` the
+        first that is restricted."""
+        return (EXACT,)
+
+    def graph(self, data: Data) -> Graph:
+        """The latent variables, and the factors of p(x, z | θ) that touch them."""
+        raise NotImplementedError
+
+    def route(self, data: Data) -> elimination.Route:
+        """The exact route to p(z | x; θ)."""
+        return elimination.route(self.graph(data))
+
+    def work(self, data: Data, q: Q = EXACT_Q) -> float:
+        """Roughly the nanoseconds that one E-step takes, for one member of a batch."""
+        if q.family == EXACT:
+            return self.route(data).operations
+        return len(data) * max(q.draws, 5) * (20 + 4 * self.width)
+
+    @property
+    def width(self) -> int:
+        """How many numbers a shard keeps for each row."""
+        return len(self.profile.columns)
+
+    @property
+    def scratch(self) -> int:
+        """How many numbers a local step needs for each row and each member of a batch."""
+        return self.k
+
+    def spans(self, data: Data, rows: int) -> list[Span]:
+        """Cut the data into independent spans of about `rows` rows."""
+        return self.layout.spans(data, rows)
+
+    def shard(self, data: Data, span: Span) -> Shard:
+        """Done once, if the results fit in the cache. So it may well reduce rows to their sums."""
+        return Shard(span, data.cells(span.rows), data.frequencies(span.rows))
+
+    def memory(self, shard: Shard, q: Q) -> int:
+        """How many numbers an inexact local step leaves for the next, such as a q to start from."""
+        return 0
+
+    def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
+        """The E-step: the q(z) in a family that maximises F, or at least does not lower it."""
+        raise NotImplementedError
+
+    def leap(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
+        """A bolder M-step with the same fixed points, such as one with parameter expansion.
+
+        It is taken only under `accelerate`, and gives way to `update` whenever F falls.
+        """
+        return self.update(statistics, beliefs)
+
+    # The search.
+
+    def check_estimable(self, data: Data) -> None:
+        """Refuse training data from which these blocks cannot be learned."""
+
+    @property
+    def restarts(self) -> int:
+        """How many starts race by default."""
+        return 1
+
+    def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
+        """A batch of points to start from, the most promising first."""
+        raise NotImplementedError
+
+    def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array | None = None) -> Data:
+        """About `rows` rows that stand for them all, and the `favoured` ones besides."""
+        return self.layout.subsample(data, rows, rng, favoured)
+
+    def diagnose(self, beliefs: Beliefs, counts: Array) -> list[str]:
+        """For each member of the batch, why it is degenerate, or an empty string."""
+        return [""] * batch_size(beliefs)
+
+    def remarks(self, fitted: Fitted, data: Data) -> list[str]:
+        """Warnings about a finished fit that its status does not show."""
+        return []
+
+    # Symmetries of the prior and the likelihood together.
+
+    @cached_property
+    def classes(self) -> list[Array]:
+        """Sets of components that can swap labels."""
+        return self.swappable(())
+
+    def swappable(self, pinned: Sequence[int]) -> list[Array]:
+        """The classes of components that neither a fixed block nor being `pinned` tells apart."""
+        fixed = [block for block in self.blocks.values() if block.role is Role.FIXED]
+
+        def alike(i: int, j: int) -> bool:
+            order = np.arange(self.k)
+            order[[i, j]] = j, i
+            same = (np.array_equal(b.permute(b.guess, order[None]), b.guess) for b in fixed)
+            return i not in pinned and j not in pinned and all(same)
+
+        classes: list[list[int]] = []
+        for j in range(self.k):
+            if (own := next((c for c in classes if alike(c[0], j)), None)) is None:
+                classes.append([j])
+            else:
+                own.append(j)
+        return [np.array(members) for members in classes]
+
+    def order(self, beliefs: Beliefs) -> Array:
+        """(batch, k) the components in their standard order."""
+        return np.tile(np.arange(self.k), (batch_size(beliefs), 1))
+
+    def canonical(self, beliefs: Beliefs) -> Beliefs:
+        """The standard one of the copies that any other symmetry makes, such as changes of sign."""
+        return beliefs
+
+    @property
+    def log_copies(self) -> float:
+        """ln of the number of those copies, not counting any continuous symmetry."""
+        return 0.0
+
+    @property
+    def redundant(self) -> int:
+        """The directions, such as rotations, along which the likelihood is flat by construction."""
+        return 0
+
+    # What a fit reports.
+
+    @property
+    def coords(self) -> dict[str, Any]:
+        """Labels along each dimension that a block or a quantity uses."""
+        raise NotImplementedError
+
+    @property
+    def derived(self) -> Mapping[str, Quantity]:
+        """Functions of θ to report. One named like a block is an equivalent value of that block."""
+        return {}
+
+    def derive(self, values: Parameters) -> Parameters:
+        """Those functions, from the blocks' stored values, with a batch axis throughout."""
+        return {}
+
+    @property
+    def kept(self) -> Mapping[str, Quantity]:
+        """The latent variables whose moments a fit keeps: see `Local.latents`."""
+        return {}
+
+    @cached_property
+    def quantities(self) -> Mapping[str, Block | Quantity]:
+        return {**self.kept, **self.blocks, **self.derived}
+
+    @property
+    def shown(self) -> list[str]:
+        """The quantities that go in tables, and by which methods are compared."""
+        return list({**self.blocks, **self.derived})
+
+    def report(self, points: Beliefs) -> Parameters:
+        """The blocks and derived quantities at a batch of points, as users see them."""
+        values = {name: points[name].mean for name in self.blocks}
+        return public_values(self.blocks, points) | self.derive(values)
+
+    def reordered(self, values: Parameters, order: Array) -> Parameters:
+        """Arrays shaped like `Fit.parameters`, with the components in a new order (k,)."""
+        dims = {name: self.quantities[name].dims for name in values}
+        return {n: permute(dims[n], value[None], order[None])[0] for n, value in values.items()}
+
+    def predict(self, fitted: Fitted, data: Data) -> Parameters:
+        """Named results (rows,) or (rows, m) for any rows. `Fit.predict` returns the first."""
+        raise NotImplementedError
+
+    def score(self, fitted: Fitted, data: Data) -> Array:
+        """(rows,) each row's log predictive density; in a series, given the rows before it."""
+        return fitted.average(data)
+
+    def adopt(self, centres: Parameters) -> Parameters:
+        """A lifted joint's blocks, from the blocks and kept latents of an ordinary fit."""
+        return {n: centres[n].reshape(-1, *b.support.shape) for n, b in self.blocks.items()}
+
+    def sample(
+        self, points: Beliefs, lengths: Array, rng: Rng, like: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Latent variables and rows (rows, columns) from the first of a batch of points.
+
+        Units have the given lengths. The rows stand in for `like`, if given, and keep whatever the
+        model conditions on in it, such as predictors.
+        """
+        raise InputError("this model cannot simulate rows")
