@@ -1,0 +1,137 @@
+"""The E-step: q(u) for each person's ability.
+
+Everyone answers the same items, so the exact step lays one grid under all of them, as fine as the
+test's information calls for. Each item's curve is then evaluated once a node, and under VB its
+expectation is too, which leaves q(u) free of any assumed form.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from emvb.arrays import Array, Rng
+from emvb.kernels.categorical import softmax
+from emvb.kernels.softplus import Bound, gaussian, softplus
+from emvb.models.irt.items import INTERCEPTS, SLOPES, STEEPEST, Statistics
+from emvb.models.logit.predictor import Predictor, Term
+from emvb.models.logit.variational import maximise
+from emvb.priors import Beliefs, Moments, Point
+from emvb.priors.normal import LOG_TWO_PI
+from emvb.protocols import Local, Shard
+
+#: −ln of the relative error allowed in one person's likelihood.
+_DEPTH = 24.0
+#: The grid reaches the first of these many sds that leaves next to no one at its ends.
+_REACHES = (7.0, 10.0, 20.0, 60.0)
+_AT_THE_ENDS = 1e-9
+
+
+class Answers(NamedTuple):
+    """(items, people): which answers are right, and which were given, unless all were."""
+
+    right: Array
+    given: Array | None
+
+    @classmethod
+    def of(cls, cells: Array) -> "Answers":
+        gaps = np.isnan(cells)
+        return cls(np.where(gaps, 0, cells), 1.0 - gaps) if gaps.any() else cls(cells, None)
+
+
+def grid_step(slopes: Array) -> float:
+    """The trapezoid rule errs through the posterior's narrowness, and through the curves' poles."""
+    sizes = np.fmin(np.abs(slopes), 3 * STEEPEST)
+    narrowness = 2 * (1 + (sizes**2).sum(axis=-1).max() / 4) / _DEPTH
+    return 2 * math.pi / _DEPTH / math.sqrt(narrowness + (sizes.max() / math.pi) ** 2)
+
+
+def on_grid(beliefs: Beliefs, shard: Shard, draws: int = 0, rng: Rng | None = None) -> Local:
+    """The exact posterior or, given `draws`, the histogram of so many for each person."""
+    (right, given), frequencies = shard.encoded, shard.frequencies
+    c, a = _items(beliefs)
+    step, level, rise = grid_step(np.nan_to_num(a)), c @ right, a @ right
+    for reach in _REACHES:
+        u = step * np.arange(-(count := math.ceil(reach / step)), count + 1)
+        costs, chances, spreads = _curves(beliefs, u)
+        table, log_weights = rise[:, None] * u[:, None], math.log(step) - (u**2 + LOG_TWO_PI) / 2
+        if given is None:
+            log_weights = log_weights - costs.sum(axis=2)
+        else:
+            table -= costs @ given
+            log_weights = np.tile(log_weights, (len(c), 1))
+        normalisers, bound, counts = softmax(table, log_weights, frequencies)
+        if not (table[:, [0, -1]] > _AT_THE_ENDS * step * frequencies).any():
+            break
+    normalisers += level
+    bound += level @ frequencies
+    if rng is not None:
+        table, log_densities = _drawn(table, frequencies, draws, rng)
+        bound, counts = (
+            bound + log_densities - math.log(step) * frequencies.sum(),
+            table.sum(axis=2),
+        )
+    powers = u ** np.arange(3)[:, None]
+
+    def statistics() -> Statistics:
+        asked = counts[..., None] if given is None else table @ given.T
+        expected, information = powers[:2] @ (asked * chances), powers @ (asked * spreads)
+        gaps = right @ frequencies - expected[:, 0], (u @ table) @ right.T - expected[:, 1]
+        cc, ca, aa = information.swapaxes(0, 1)
+        return Statistics(*gaps, cc, ca, aa, powers @ counts.T).moved(-c, -a)
+
+    def moments() -> Moments:
+        mass, first, second = (powers @ table[..., : shard.size]).swapaxes(0, 1)
+        mean = first / mass
+        return Moments(mean[..., None], (second / mass - mean**2)[..., None, None])
+
+    return Local(bound, statistics, normalisers, moments)
+
+
+def by_bound(bound: Bound, points: Beliefs, shard: Shard) -> Local:
+    """The best Gaussian q(u) under a bound."""
+    (right, given), frequencies = shard.encoded, shard.frequencies
+    (c, a), (items, people) = _items(points), right.shape
+    term = Term(np.tile(np.arange(people), items), people, a.repeat(people, axis=1)[..., None])
+    trials = np.ones(right.size) if given is None else given.ravel()
+    predictor = Predictor(right.ravel(), trials, c.repeat(people, axis=1), [term])
+    effects = maximise(bound, predictor, shard.memory)
+    shape, (moments,) = (len(c), items, people), effects.moments
+    normalisers = effects.by_row.reshape(shape).sum(axis=1) + effects.by_level[0]
+
+    def statistics() -> Statistics:
+        mean, variance = moments.mean, frequencies[:, None] * moments.variance
+        powers = frequencies[:, None] * mean ** np.arange(3)
+        gaps = effects.residuals.reshape(shape) @ powers[..., :2]
+        cc, ca, aa = np.moveaxis(effects.curvatures.reshape(shape) @ powers, 2, 0)
+        blur = (effects.precisions.reshape(shape) @ variance)[..., 0]
+        powers[..., 2:] += variance
+        sums = gaps[..., 0], gaps[..., 1] - a * blur, cc, ca, aa + blur, powers.sum(axis=1).T
+        return Statistics(*sums).moved(-c, -a)
+
+    return Local(normalisers @ frequencies, statistics, normalisers, lambda: moments)
+
+
+def _items(beliefs: Beliefs) -> tuple[Array, Array]:
+    """(batch, items) the mean intercepts and slopes."""
+    intercepts = beliefs[INTERCEPTS].mean
+    return intercepts, beliefs[SLOPES].mean + np.zeros_like(intercepts)
+
+
+def _curves(beliefs: Beliefs, u: Array) -> Any:
+    """Three of (batch, nodes, items): E ln(1 + e^η), E p and E p (1 − p)."""
+    c, a, nodes = beliefs[INTERCEPTS], beliefs[SLOPES], u[:, None]
+    logits = c.mean[:, None] + a.mean[:, None] * nodes
+    if isinstance(c, Point) and isinstance(a, Point):
+        return softplus(logits)
+    average = gaussian(logits, c.variance[:, None] + a.variance[:, None] * nodes**2)
+    return average.value, average.by_mean, average.by_mean_twice
+
+
+def _drawn(table: Array, frequencies: Array, draws: int, rng: Rng) -> tuple[Array, Array]:
+    """Frequency × the histogram, as (batch, nodes, people), and Σ that × ln q."""
+    chances = np.nan_to_num(table / table.sum(axis=1, keepdims=True)).mT
+    # A tallied pattern stands for many people, each with draws of their own.
+    sizes = draws * np.clip(np.ceil(frequencies), 1, 1e6).astype(np.int64)
+    shares = rng.multinomial(sizes, chances) * (frequencies / sizes)[:, None]
+    return shares.mT + 0 * table, (shares * np.log(np.maximum(chances, 1e-300))).sum(axis=(1, 2))

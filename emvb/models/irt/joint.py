@@ -1,0 +1,203 @@
+"""p(answers, abilities, items) for item response theory."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.special import expit, logit
+
+from emvb.arrays import Array, Parameters, Rng
+from emvb.data import Data
+from emvb.graph import SKETCHED, Factor, Graph, Variable, each
+from emvb.joint import Joint, Quantity
+from emvb.kernels.simd import padded
+from emvb.kernels.softplus import BOUNDS
+from emvb.models.irt import items
+from emvb.models.irt.abilities import Answers, by_bound, on_grid
+from emvb.models.irt.items import INTERCEPTS, SLOPES, STEEPEST, Statistics
+from emvb.models.logit.variational import memory_size
+from emvb.priors import Beliefs, Block, Normal, Point, Role
+from emvb.priors.part import Setting
+from emvb.priors.supports import Real
+from emvb.protocols import DRAWS, EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
+
+#: The default priors' sds, in logits.
+_SLOPE_SD, _INTERCEPT_SD = 2.0, 3.0
+#: An item that everyone gets right starts with this logit, which leaves no likelihood to gain.
+_CERTAIN = 30.0
+_USUAL_NODES = 64
+_PREDICTIVE_DRAWS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class IRTJoint(Joint):
+    """Its statistics are `items.Statistics`, and `Local.marginals` computes the abilities."""
+
+    is_shared: bool
+
+    overshoots: ClassVar[bool] = True
+
+    def declare(self, setting: Setting) -> dict[str, Block]:
+        def block(name: str, key: str, size: int, sd: float, guess: float) -> dict[str, Block]:
+            mean = setting.hyperparameter(f"{key}_mean", np.zeros(size), above=-np.inf)
+            sds = setting.hyperparameter(f"{key}_sd", np.full(size, sd))
+            dims = ("test" if name == SLOPES and self.is_shared else "item",)
+            prior = Normal(mean, sds[:, None, None] ** -2)
+            return setting.block(name, prior, Real((size,)), dims, guess=guess)
+
+        count = len(setting.profile.columns)
+        slopes = block(SLOPES, "discrimination", 1 if self.is_shared else count, _SLOPE_SD, 1.0)
+        return slopes | block(INTERCEPTS, "intercept", count, _INTERCEPT_SD, 0.0)
+
+    @property
+    def coords(self) -> dict[str, Any]:
+        return {"item": self.profile.columns} | ({"test": ("all",)} if self.is_shared else {})
+
+    @property
+    def derived(self) -> Mapping[str, Quantity]:
+        return {"difficulty": Quantity(self.blocks[INTERCEPTS].support, ("item",))}
+
+    def derive(self, values: Parameters) -> Parameters:
+        return {"difficulty": -values[INTERCEPTS] / values[SLOPES]}
+
+    # The E-step.
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        # An uncertain slope times a Gaussian ability is not Gaussian, and the grid needs no bound.
+        return (EXACT,) if self.has_vb else (EXACT, *BOUNDS, DRAWS)
+
+    def graph(self, data: Data) -> Graph:
+        people = min(len(data), SKETCHED)
+        answers = Factor("answers", {"abilities": each(people)}, cost=10 + self.width / 2)
+        return Graph([Variable("abilities", people)], [answers], len(data) / people)
+
+    def work(self, data: Data, q: Q = EXACT_Q) -> float:
+        if q.family in BOUNDS:
+            return 300.0 * len(data) * self.width
+        nodes = 30 + 8 * math.sqrt(self.width)
+        node = 3 + (self.width / 10 if data.missing else 0) + (15 if q.draws else 0)
+        return len(data) * (nodes * node + self.width) + 10 * nodes * self.width
+
+    @property
+    def scratch(self) -> int:
+        return max(_USUAL_NODES, 2 * self.width)
+
+    def shard(self, data: Data, span: Span) -> Shard:
+        answers = Answers.of(padded(data.cells(span.rows)))
+        return Shard(span, answers, padded(data.frequencies(span.rows), 0))
+
+    def memory(self, shard: Shard, q: Q) -> int:
+        return memory_size(len(shard.frequencies), 1) if q.family in BOUNDS else 0
+
+    def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
+        def step(shard: Shard) -> Local:
+            if q.family in BOUNDS:
+                return by_bound(BOUNDS[q.family], beliefs, shard)
+            return on_grid(beliefs, shard, q.draws, q.rng(shard) if q.family == DRAWS else None)
+
+        return step
+
+    # The M-step.
+
+    def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
+        return items.update(self.blocks, Statistics(*statistics), beliefs)
+
+    def gradient(self, name: str, statistics: Any, points: Beliefs) -> Array:
+        at = Statistics(*statistics).moved(points[INTERCEPTS].mean, points[SLOPES].mean)
+        value = points[name].mean
+        slope = at.c if name == INTERCEPTS else items.pooled(at.a, value)
+        return slope + self.blocks[name].prior_gradient(value)
+
+    def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
+        """Slopes from the answers' first principal component, and intercepts to match each mean."""
+        shares, of_a, of_c = self.profile.mean, self.blocks[SLOPES], self.blocks[INTERCEPTS]
+        slopes = of_a.guess.repeat(count, axis=0)
+        if of_a.role is not Role.FIXED:
+            slopes[:] = _first_factor(data, shares, self.is_shared)
+            slopes[1:] += rng.normal(0, 0.5, slopes[1:].shape)
+        least = expit(-_CERTAIN) if of_c.role is Role.MAXIMUM else 0.5 / (self.profile.n + 1)
+        intercepts = logit(np.clip(shares, least, 1 - least)) * np.sqrt(1 + 0.35 * slopes**2)
+        if of_c.role is Role.FIXED:
+            intercepts[:] = of_c.guess
+        return {SLOPES: Point(slopes), INTERCEPTS: Point(intercepts)}
+
+    def diagnose(self, beliefs: Beliefs, counts: Array) -> list[str]:
+        names, constant = self.profile.columns, np.flatnonzero(self.profile.variance == 0)
+        if len(constant) and self.blocks[INTERCEPTS].role is Role.MAXIMUM:
+            how = "right" if self.profile.mean[constant[0]] else "wrong"
+            others = f" (and {len(constant) - 1} more never vary)" * (len(constant) > 1)
+            reason = f"everyone gets item {names[constant[0]]!r} {how}{others}"
+            return [f"{reason}, so its intercept has no finite estimate"] * len(counts)
+        if self.blocks[SLOPES].role is not Role.MAXIMUM:
+            return [""] * len(counts)
+
+        def reason_for(slopes: Array) -> str:
+            if not (steep := np.abs(slopes) > 0.75 * STEEPEST).any():
+                return ""
+            which = "the items" if self.is_shared else f"item {names[steep.argmax()]!r}"
+            return f"the discrimination of {which} grows without limit: ability decides the answer"
+
+        return list(map(reason_for, beliefs[SLOPES].mean))
+
+    def remarks(self, fitted: Fitted, data: Data) -> list[str]:
+        if self.size > 2 ** min(self.width, 10) - 1 and self.width < 3:
+            return [
+                f"{self.width} item(s) cannot identify {self.size} parameters; with so few, use "
+                "discrimination 'fixed'"
+            ]
+        return []
+
+    # Reversing the scale of ability changes the sign of every slope, and nothing else.
+
+    @property
+    def log_copies(self) -> float:
+        block = self.blocks[SLOPES]
+        is_pinned = block.role is Role.FIXED or (block.role.uses_prior and block.prior.mean.any())
+        return 0.0 if is_pinned else math.log(2)
+
+    def canonical(self, beliefs: Beliefs) -> Beliefs:
+        if not self.log_copies:
+            return beliefs
+        slopes = beliefs[SLOPES]
+        signs = np.where(slopes.mean.sum(axis=1, keepdims=True) < 0, -1, 1)
+        return beliefs | {SLOPES: replace(slopes, mean=signs * slopes.mean)}
+
+    # Uses of a fit.
+
+    def predict(self, fitted: Fitted, data: Data) -> Parameters:
+        draws = self.canonical(fitted.draws(_PREDICTIVE_DRAWS, np.random.default_rng(0)))
+        parts = [local.marginals().pooled() for _, local in fitted.infer(data, draws)]
+        return {
+            "ability": np.concatenate([part.mean.ravel() for part in parts]),
+            "ability_sd": np.sqrt(np.concatenate([part.variance.ravel() for part in parts])),
+        }
+
+    def sample(
+        self, points: Beliefs, lengths: Array, rng: Rng, like: Array | None = None
+    ) -> tuple[Array, Array]:
+        abilities = rng.standard_normal(int(lengths.sum()))
+        chances = expit(points[INTERCEPTS].mean[0] + abilities[:, None] * points[SLOPES].mean[0])
+        answers = (rng.random(chances.shape) < chances).astype(float)
+        return abilities, answers if like is None else answers + 0 * like
+
+
+def _first_factor(data: Data, shares: Array, is_shared: bool) -> Array:
+    """Rough slopes, by a few rounds of principal axis factoring on at most a few thousand rows."""
+    rows = slice(None, None, 1 + len(data) // 4000)
+    cells, weights = data.cells(rows), data.frequencies(rows)
+    gaps = np.nan_to_num(cells - shares[:, None]) * np.sqrt(weights / weights.sum())
+    sds = np.sqrt((gaps**2).sum(axis=1, keepdims=True))
+    gaps /= np.where(sds > 0, sds, 1)
+    # Uneven values, so that a test with half its items reversed does not cancel.
+    loadings = np.linspace(0.3, 0.7, len(shares))
+    for _ in range(8):
+        pull = gaps @ (loadings @ gaps) - (1 - loadings**2) * loadings * (sds[:, 0] > 0)
+        loadings = np.clip(pull / np.sqrt(abs(pull @ loadings) + 1e-12), -0.8, 0.8)
+    # From a correlation with a right answer, to one with the normal variable behind it, to logits.
+    spread = np.clip(shares * (1 - shares), 0.01, None)
+    behind = np.clip(loadings / (1.6 * np.sqrt(spread)) * (4 * spread) ** 0.2, -0.9, 0.9)
+    slopes = np.copysign(np.maximum(np.abs(behind), 0.15), behind) * 1.7 / np.sqrt(1 - behind**2)
+    return np.abs(slopes).mean(keepdims=True) if is_shared else slopes
