@@ -7,10 +7,12 @@ expected counts (batch, k), and leaves frequency × responsibility in the table.
 
 import numpy as np
 
-from emvb.arrays import Array
-from emvb.kernels.simd import LANES, exp, if_greater, kernel, load, log, splat, store, total
+from emvb.arrays import Array, Rng
+from emvb.kernels.simd import LANES, exp, helper, if_greater, kernel, load, log, splat, store, total
 
 _TILE = 256
+# Up to this many draws are cheaper one by one than by binomial splitting.
+_FEW = 8
 
 
 @kernel
@@ -80,3 +82,43 @@ def hardmax(table: Array, log_weights: Array, frequencies: Array) -> tuple[Array
             bound += frequency * top
         bounds[s] = total(bound)
     return normalisers, bounds, counts.sum(axis=2)
+
+
+@helper
+def share_out(draws: int, shares: Array, counts: Array, rng: Rng) -> None:
+    """counts ~ Multinomial(draws, shares)."""
+    k = len(shares)
+    for j in range(k):
+        counts[j] = 0
+    if draws <= _FEW:
+        for _ in range(draws):
+            uniform, j = rng.random() - shares[0], 0
+            while uniform >= 0 and j < k - 1:
+                j += 1
+                uniform -= shares[j]
+            counts[j] += 1
+        return
+    for j in range(k):
+        rest = 0.0
+        for i in range(j + 1, k):
+            rest += shares[i]
+        counts[j] = rng.binomial(draws, shares[j] / (shares[j] + rest)) if rest > 0 else draws
+        draws -= counts[j]
+
+
+@kernel
+def draw(table: Array, frequencies: Array, draws: Array, rng: Rng) -> Array:
+    """Turn what `softmax` leaves into the shares of each row's draws, and return the counts."""
+    batch, k, rows = table.shape
+    counts, shares, drawn = np.zeros((batch, k)), np.empty(k), np.zeros(k, np.int64)
+    for s in range(batch):
+        for t in range(rows):
+            if not (frequencies[t] > 0 and table[s, 0, t] >= 0):
+                continue
+            for j in range(k):
+                shares[j] = table[s, j, t] / frequencies[t]
+            share_out(draws[t], shares, drawn, rng)
+            for j in range(k):
+                table[s, j, t] = frequencies[t] * drawn[j] / draws[t]
+                counts[s, j] += table[s, j, t]
+    return counts

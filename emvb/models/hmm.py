@@ -39,7 +39,7 @@ class Markov(Structure):
         return k * len(shard.frequencies) if q.family == MEAN_FIELD else 0
 
     def work(self, k: int, q: Q) -> float:
-        return {MEAN_FIELD: 100 * k, DRAWS: 30 * k}.get(q.family, 0) + 2 * super().work(k, q)
+        return {MEAN_FIELD: 300 * k, DRAWS: 30 * k}.get(q.family, 0) + 2 * super().work(k, q)
 
     def infer(self, potential: Parameters, table: Array, shard: Shard, q: Q) -> Inferred:
         edges = shard.span.edges
@@ -51,7 +51,7 @@ class Markov(Structure):
             normalisers, pairs = approximate_chain.draw(*given, paths, q.rng(shard))
         elif q.family == MEAN_FIELD:
             last = shard.memory.reshape(table.shape)
-            normalisers, pairs = approximate_chain.factorise(*given, last, _SWEEPS)
+            normalisers, pairs = approximate_chain.factorise(*given, last, _SWEEPS, afresh=True)
         else:
             normalisers, pairs = (chain.decode if q.family == MODE else chain.smooth)(*given)
         initial = table[:, :, edges[:-1]].sum(axis=2)
