@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from emvb.data import read_table
+from emvb.arrays import Rng
+from emvb.data import Data, read_table
 from emvb.errors import InputError, require_count, require_keywords, require_named
 from emvb.fitting import Options, solve
 from emvb.held_out import MOST_FOLDS, held_out
+from emvb.layouts import Sequences, cut
 from emvb.methods import choose
 from emvb.models import Model, Spec
 from emvb.problem import Problem
@@ -96,6 +98,17 @@ def _quick(quick: Mapping[str, Any], named: Mapping[str, Mapping[str, Any]]) -> 
     return {axes.get(key, key): value for key, value in quick.items()}
 
 
+def _some_rows(problem: Problem, n: int, rng: Rng) -> Data:
+    """The first n rows of a series; otherwise a random n, or whole groups of about that many."""
+    data, layout = problem.data, problem.model.layout
+    if n > len(data):
+        raise InputError(f"cannot take {n:,} rows from {len(data):,}")
+    if not isinstance(layout, Sequences):
+        return layout.subsample(data, n, rng)
+    edges = np.unique(layout.edges(data).clip(max=n))
+    return cut(data, edges[:-1], np.diff(edges))
+
+
 def measure(
     model: Any, source: Any, method: str, n: int | None, folds: int, options: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -103,10 +116,7 @@ def measure(
     settings = Options(**options)
     problem = Problem.of(model, source(n, settings.seed) if callable(source) else source, 1)
     if n is not None and not callable(source):
-        if n > len(problem.data):
-            raise InputError(f"cannot take {n:,} rows from {len(problem.data):,}")
-        rows = problem.model.layout.subsample(problem.data, n, settings.rng())
-        problem = problem.with_data(rows)
+        problem = problem.with_data(_some_rows(problem, n, settings.rng()))
     found = solve(problem, method, settings)
     scores = held_out(problem, [method], settings, folds) if folds else None
     row = {

@@ -1,6 +1,7 @@
 """Averages over replicates, with their Monte Carlo error and a count of what they lack."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -34,13 +35,15 @@ class Estimate:
         return self.exceeds(other) or other.exceeds(self)
 
     def __format__(self, style: str) -> str:
-        shown = 0 < self.se < math.inf and (style or self.se > 1e-9 * abs(self.value))
-        if not style and shown:
+        shown = 1e-6 * abs(self.value) < self.se < math.inf
+        if shown and not style:
             digits = max(0, -math.floor(math.log10(self.se / 2.5)))
-            style = f",.{digits}f" if digits <= 6 and abs(self.value) < 1e9 else ".2g"
+            style = f",.{digits}f" if digits <= 7 and abs(self.value) < 1e9 else ".3g"
         style = f"z{style or '.4g'}"
         text = "–" if math.isnan(self.value) else f"{self.value:{style}}".replace("-", "−")
-        text += f" ± {self.se:{style}}" if shown else ""
+        if shown:
+            # An error too small for the format reads as 1 in the last place, never as 0.
+            text += " ± " + re.sub(r"^(0\.0*|)0(%?)$", r"\g<1>1\2", f"{self.se:{style}}")
         total = self.count + self.missing
         return f"{text} ({self.missing} of {total} missing)" if self.missing else text
 

@@ -90,9 +90,7 @@ def run_batch(token: str, packed: bytes | Path, cells: Sequence[Cell]) -> Batch:
     with _ONE_AT_A_TIME:
         if token not in _loaded:
             _loaded.clear()
-            _loaded[token] = pickle.loads(
-                packed.read_bytes() if isinstance(packed, Path) else packed
-            )
+            _loaded[token] = _unpack(packed)
         work, outcomes = _loaded[token], []
         with _conditions(work.folder), inputs.watching(work.named_files) as files:
             wanted, end = work.grid.wanted, time.perf_counter() + BATCH_SECONDS
@@ -101,6 +99,15 @@ def run_batch(token: str, packed: bytes | Path, cells: Sequence[Cell]) -> Batch:
                 if time.perf_counter() > end:
                     break
         return Batch(outcomes, files)
+
+
+def _unpack(packed: bytes | Path) -> Work:
+    try:
+        return pickle.loads(packed.read_bytes() if isinstance(packed, Path) else packed)
+    except ImportError as error:
+        raise InputError(
+            f"a worker cannot load the experiment: {error}; install it there"
+        ) from None
 
 
 @contextmanager

@@ -12,7 +12,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import matplotlib
 import pandas as pd
+from matplotlib import ticker
+from matplotlib.figure import Figure
 
 from emvb.data.atomic import replacing
 from emvb.errors import InputError, describe
@@ -51,12 +54,11 @@ def write(results: Results) -> Results:
         results.table.to_parquet(path, compression="zstd", index=False)
     for name in _summary(folder).get("figures", []):
         (folder / f"{Path(name).name}.png").unlink(missing_ok=True)
-    with styled(), redirect_stdout(sys.stderr):
-        try:
-            page = _drawn(results, results.experiment.reporter)
-        except Exception as error:  # The cells may have taken hours, so they still get a page.
-            results = replace(results, report_error=f"{describe(error)}\n{own_trace(error)}")
-            page = _drawn(results, None)
+    try:
+        page = _drawn(results, results.experiment.reporter)
+    except Exception as error:  # The cells may have taken hours, so they still get a page.
+        results = replace(results, report_error=f"{describe(error)}\n{own_trace(error)}")
+        page = _drawn(results, None)
     results = replace(results, findings=tuple(page.findings))
     _write_text(results.page, "\n\n".join([*_sections(results, page), _MARK]))
     about = {"question": " ".join(results.experiment.question.split()), "figures": [*page.figures]}
@@ -65,6 +67,7 @@ def write(results: Results) -> Results:
     return results
 
 
+@styled()
 def _drawn(results: Results, reporter: Any) -> Page:
     page = Page()
     if reporter is None:
@@ -72,11 +75,26 @@ def _drawn(results: Results, reporter: Any) -> Page:
             summarise(page, part.grid, results.tables[part.grid.name])
     else:
         wanted = list(inspect.signature(reporter).parameters)[1:]
-        reporter(page, **{name: t.copy() for name, t in results.tables.items() if name in wanted})
+        tables = {name: t.copy() for name, t in results.tables.items() if name in wanted}
+        matplotlib.rcParams["text.parse_math"] = True  # These labels are the author's own.
+        with redirect_stdout(sys.stderr):
+            reporter(page, **tables)
     for name, figure in page.figures.items():
         with replacing(results.page.with_name(f"{name}.png")) as path:
+            _plain_ticks(figure)
             figure.savefig(path, dpi=_DPI, metadata={"Software": None})
     return page
+
+
+def _plain_ticks(figure: Figure) -> None:
+    """On logarithmic axes, 0.01 and not a power of ten."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
+            axis.set_major_formatter(lambda value, _: f"{value:g}".replace("-", "−"))
+            axis.set_minor_formatter(ticker.NullFormatter())
+            low, high = sorted(axis.get_view_interval())
+            if axis.get_scale() == "log" and high < 100 * low:
+                axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
 
 
 def summarise(page: Page, grid: Grid, table: pd.DataFrame) -> None:
@@ -150,7 +168,7 @@ def _troubles(results: Results) -> Page:
             page.blocks.append(_verbatim(f"{failure.trace}\n{failure.error}"))
     said = [o.warnings for part in results.completed for o in part.outcomes if o.warnings]
     if said:
-        page.text(f"{len(said):,} cells gave warnings, which are in the table's `warnings` column.")
+        page.text(f"The table's `warnings` column has entries for {len(said):,} of the cells.")
     return page
 
 
@@ -166,9 +184,10 @@ def write_index(out: Path) -> Path:
     for summary, folder in sorted(found, key=lambda pair: _natural(pair[0]["title"])):
         blocks.append(f"## [{escaped(summary['title'])}]({quote(folder.name)}/{PAGE})")
         blocks += [summary["question"], *(f"**Finding.** {t}" for t in summary["findings"][:1])]
+        failed = len(summary["failures"])
         flags = {
             "This was a quick run.": summary["quick"],
-            f"**{len(summary['failures']):,} cells failed.**": summary["failures"],
+            f"**{failed:,} of {summary['cells']:,} cells failed.**": failed,
             "**Its report function failed.**": summary["report_error"],
         }
         blocks.append(" ".join(text for text, holds in flags.items() if holds))

@@ -42,11 +42,11 @@ def touching(iteration):
         yield {"t": t, "F": em.F(q, theta), "log_likelihood": log_likelihood(theta)}
 
 
-@experiment.cells(family=FAMILIES, replicates=20)
+@experiment.cells(family=FAMILIES, replicates=8)
 def half_steps(family, seed):
-    """Thirty textbook iterations from a random start."""
+    """Twenty textbook iterations from a random start."""
     model = emvb.Mixture(family, k=2)
-    plain = {"restarts": 1, "accelerate": False, "tol": 0, "max_iter": 30}
+    plain = {"restarts": 1, "accelerate": False, "tol": 0, "max_iter": 20}
     trace = emvb.fit(model, HEIGHTS, seed=seed, trace=True, **plain).trace
     rises = np.diff([half.F for half in trace])
     return {
@@ -96,11 +96,11 @@ def report(page, touching, half_steps, limit):
     broken = list(worst.index[worst.max(axis=1) > 1e-8])
     page.finding(
         f"""{f"It fails for {', '.join(broken)}" if broken else "The same holds for every family"}:
-        over {len(half_steps)} runs, F never fell by more than {worst.iloc[:, 1].max():.0e} nats.
+        over {len(half_steps)} runs, the largest fall of F was {worst.iloc[:, 1].max():.1g} nats.
         With Gaussian components the M-steps make {found.loc["gaussian"].iloc[0]:.1%} of the climb,
         and the E-steps the rest."""
     )
-    page.table(found.join(worst), "Thirty iterations from random starts, and the best ln p found.")
+    page.table(found.join(worst), "Twenty iterations from random starts, and the best ln p found.")
 
     wide, narrow = limit.iloc[0], limit.iloc[-1]
     page.finding(

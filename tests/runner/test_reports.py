@@ -36,6 +36,7 @@ def test_averages_have_the_standard_error_and_count_what_they_lack():
     assert share([True] * 96).se == pytest.approx(math.sqrt(0.98 * 0.02 / 100))
     assert str(Estimate(-1234.5678, 0.031)) == "−1,234.57 ± 0.03"
     assert f"{Estimate(0.95, 0.012):.0%}" == "95% ± 1%"
+    assert f"{Estimate(2.118, 0.004):.2f}" == "2.12 ± 0.01"
     assert Estimate(1.0, 0.3).exceeds()
     assert not Estimate(1.0, 0.3).differs(Estimate(0.0, 0.5))
     table = pd.DataFrame({"g": ["b", "b", "a"], "x": [1.0, 3.0, 5.0]})
@@ -83,7 +84,7 @@ def test_a_failing_cell_is_shown_everywhere(tmp_path):
     assert page.count("(1 of 4 missing)") == 2
     assert "| n = 0 | ZeroDivisionError" in page
     assert "in ratio: return" in page
-    assert "1 cells failed" in (tmp_path / "README.md").read_text()
+    assert "1 of 8 cells failed" in (tmp_path / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -216,6 +217,16 @@ def test_toml_fits_match_the_closed_form_and_follow_their_file(tmp_path):
     for extra, reused in [("", 1), ("\n[options]\nrestarts = 2", 0)]:
         done = command(tmp_path, "own.toml", text + extra, "--json")
         assert json.loads(done.stdout)["experiments"][0]["reused"] == reused
+
+
+def test_a_size_takes_the_start_of_a_series(tmp_path):
+    counts, chain = emvb.datasets.load("earthquakes")["count"], emvb.HMM(emvb.Poisson(), k=1)
+    experiment = emvb.Experiment("Series").fits(
+        models={"chain": chain}, data={"quakes": counts}, methods="em", sizes=[40, 500], folds=0
+    )
+    results = emvb.run(experiment, tmp_path, workers=0)
+    assert results.table["rates[0, 0]"][0] == pytest.approx(counts[:40].mean())
+    assert "cannot take 500 rows from 107" in results.failures[0]["error"]
 
 
 def test_the_manuals_toml_runs(tmp_path):
