@@ -108,6 +108,8 @@ class Experiment:
     folder: Path | None = field(default=None, init=False)
     grids: list[Grid] = field(default_factory=list, init=False)
     reporter: Callable[..., None] | None = field(default=None, init=False)
+    #: For some grids, what writes their part of the page if there is no `reporter`.
+    summaries: dict[str, Callable[..., None]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         for key in ("title", "question", "truth", "name"):

@@ -16,6 +16,7 @@ from emvb.layouts import Sequences, cut
 from emvb.methods import choose
 from emvb.models import Model, Spec
 from emvb.problem import Problem
+from emvb.runner.defaults import summarise_fits
 from emvb.runner.experiment import Experiment
 
 #: A fit with more numbers than this is too wide for a table.
@@ -83,6 +84,7 @@ def add_fits(
         paired=("model", "method"),
         quick=_quick(require_named("quick", quick or {}), {"models": models, "data": data}),
     )(fits)
+    experiment.summaries["fits"] = summarise_fits
 
 
 def _listed(values: Any) -> list[Any]:

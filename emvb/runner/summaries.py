@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,9 +27,11 @@ class Estimate:
     missing: int = 0
 
     def exceeds(self, other: "Estimate | float" = 0.0) -> bool:
-        """Whether it is more than two standard errors above an independent figure."""
+        """Whether it is above an independent figure, by a two-sided t test at 5%."""
         other = other if isinstance(other, Estimate) else Estimate(other, 0.0)
-        return self.value - other.value > 2 * math.hypot(self.se, other.se)
+        counts = [each.count for each in (self, other) if each.count > 1]
+        margin = stdtrit(min(counts, default=math.inf) - 1, 0.975) * math.hypot(self.se, other.se)
+        return bool(self.value - other.value > margin)
 
     def differs(self, other: "Estimate | float" = 0.0) -> bool:
         other = other if isinstance(other, Estimate) else Estimate(other, 0.0)
@@ -91,7 +94,8 @@ def curves(axes: "Axes", table: "pd.DataFrame", x: str, y: str, by: str | None =
     from emvb.report.plots import LOOKS, PALETTE
 
     table = table.dropna(subset=[x])
-    numeric = pd.api.types.is_numeric_dtype(table[x])
+    numeric = pd.api.types.infer_dtype(table[x]) in ("integer", "floating")
+    ticks = table[x].unique().tolist()
     groups = table.groupby(by, sort=False) if by else [(None, table)]
     for index, (name, rows) in enumerate(groups):
         look = LOOKS.get(str(name))
@@ -101,16 +105,24 @@ def curves(axes: "Axes", table: "pd.DataFrame", x: str, y: str, by: str | None =
         found = found.sort_index() if numeric else found
         means, errors = np.array([(each.value, each.se) for each in found]).T
         means[np.isinf(means)] = np.nan
-        places = list(found.index if numeric else map(str, found.index))
+        # Named settings stand in a row, with each series a little aside from the last.
+        places = (
+            found.index if numeric else [ticks.index(name) + 0.05 * index for name in found.index]
+        )
         style |= {} if numeric else {"linestyle": "none"}
         axes.errorbar(places, means, 2 * errors, label=str(name), elinewidth=0.8, **style)
-    ticks = table[x].unique()
-    if numeric and 0 < 8 * ticks.min() <= ticks.max():
+    if numeric and 0 < 8 * min(ticks) <= max(ticks):
         axes.set_xscale("log")
-    if numeric and len(ticks) <= 8:
+    if not numeric:
+        axes.set_xticks(range(len(ticks)), list(map(str, ticks)))
+        axes.set_xlim(-0.5, len(ticks) - 0.3)
+    elif len(ticks) <= 8:
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.set_xticks([], minor=True)
     axes.set(xlabel=x, ylabel=y)
     # Panels side by side share their series, so one key is enough.
-    if by and not any(other.get_legend() for other in axes.figure.axes):
+    (handles, names), keys = axes.get_legend_handles_labels(), axes.figure.legends
+    if by and not keys and axes.figure.get_constrained_layout():
+        axes.figure.legend(handles, names, loc="outside upper center", ncols=min(len(names), 4))
+    elif by and not (keys and names == [text.get_text() for text in keys[0].texts]):
         axes.legend()

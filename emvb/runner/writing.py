@@ -20,17 +20,16 @@ from matplotlib.figure import Figure
 from emvb.data.atomic import replacing
 from emvb.errors import InputError, describe
 from emvb.report.plots import styled
-from emvb.runner.experiment import RESERVED, Grid
+from emvb.runner.defaults import summarise
 from emvb.runner.page import Page, escaped
 from emvb.runner.results import Results
-from emvb.runner.summaries import averages, curves
 from emvb.runner.worker import own_trace
 
 #: Git hosts show a file of this name when its folder is opened.
 PAGE = "README.md"
 _SUMMARY = "summary.json"
 _MARK = "<!-- Written by `emvb run`, which overwrites it. -->"
-_MOST_PANELS, _MOST_COLUMNS, _DPI = 6, 12, 120
+_DPI = 120
 
 
 def prepare(out: Path, names: list[str]) -> Path:
@@ -72,7 +71,8 @@ def _drawn(results: Results, reporter: Any) -> Page:
     page = Page()
     if reporter is None:
         for part in results.completed:
-            summarise(page, part.grid, results.tables[part.grid.name])
+            own = results.experiment.summaries.get(part.grid.name, summarise)
+            own(page, part.grid, results.tables[part.grid.name])
     else:
         wanted = list(inspect.signature(reporter).parameters)[1:]
         tables = {name: t.copy() for name, t in results.tables.items() if name in wanted}
@@ -95,36 +95,6 @@ def _plain_ticks(figure: Figure) -> None:
             low, high = sorted(axis.get_view_interval())
             if axis.get_scale() == "log" and high < 100 * low:
                 axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-
-
-def summarise(page: Page, grid: Grid, table: pd.DataFrame) -> None:
-    """The default report: every numeric column, averaged at each setting."""
-    kinds = {name: pd.api.types.infer_dtype(table[name], skipna=True) for name in table}
-    own = [name for name in table if name not in (*grid.axes, *RESERVED)]
-    values = [n for n in own if kinds[n] in ("integer", "floating", "boolean")][:_MOST_COLUMNS]
-    if not values:
-        return
-    # Text that tells one cell's rows apart, such as a method's name, is a setting too.
-    several = table.duplicated([*grid.axes, "replicate"]).any()
-    by = [*grid.axes, *(name for name in own if several and kinds[name] == "string")]
-    by = [name for name in by if table[name].nunique(dropna=False) > 1]
-    page.heading(escaped(grid.name))
-    found = averages(table.assign(grid=grid.name), by or "grid", values)
-    page.table(found, "Means and their standard errors.")
-    if not by:
-        return
-    x = next((name for name in by if kinds[name] in ("integer", "floating")), by[0])
-    others = [name for name in by if name != x]
-    table = table.assign(grid=[", ".join(map(str, row)) for row in table[others].to_numpy()])
-    if table["grid"].nunique() <= 8:
-        shown = values[:_MOST_PANELS]
-        shape = min(len(shown), 3), -(-len(shown) // 3)
-        caption = "Bars span two standard errors each way."
-        panels = list(page.figure(grid.name, caption, *shape, squeeze=False).flat)
-        for axes, name in zip(panels, shown, strict=False):
-            curves(axes, table, x, name, "grid" if others else None)
-        for axes in panels[len(shown) :]:
-            axes.remove()
 
 
 def _sections(results: Results, page: Page) -> Iterator[str]:

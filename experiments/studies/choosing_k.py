@@ -6,7 +6,8 @@ from emvb.runner import Estimate, average, averages, share
 
 experiment = emvb.Experiment(
     "8. Choosing k",
-    question="Do BIC, Cheeseman–Stutz and the ELBO choose the k that the evidence does, and if not, why?",
+    question="""Do BIC, Cheeseman–Stutz and the ELBO choose the k that the evidence does, and if
+    not, why?""",
     truth="""`emvb.evidence`, under a stated prior. The simulated sets have 100 rows from three unit
     Gaussians that are 3.5 sd apart.""",
 )
@@ -74,11 +75,11 @@ def report(page, real, simulated):
     page.finding(
         f"""In simulations, the share of choices that match the evidence's is
         {", ".join(f"{e:.0%} for {name}" for name, e in agree.items())}. The ELBO
-        {"chooses too few components" if fewer.exceeds() else "shows no clear lean to fewer components"}:
-        the evidence takes {fewer} more. The true k was chosen {share(picks["evidence"] == 3):.0%} of the
-        time by the evidence, and {share(picks["ELBO"] == 3):.0%} by the ELBO."""
+        {"leans" if fewer.exceeds() else "does not clearly lean"} to fewer components:
+        the evidence takes {fewer} more. The true k was chosen {share(picks["evidence"] == 3):.0%}
+        of the time by the evidence, and {share(picks["ELBO"] == 3):.0%} by the ELBO."""
     )
-    for name, picked in choices(real, "data").iterrows():
+    for name, picked in choices(real, "data").astype("Int64").iterrows():
         rows = real[real["data"] == name].set_index("k")
         best, own = rows.loc[picked["evidence"]], rows.loc[picked["ELBO"]]
         gaps = [Estimate(row["evidence"] - row["ELBO"], row["se"]) for row in (own, best)]
@@ -88,9 +89,9 @@ def report(page, real, simulated):
         rivals = "".join(f" (within error of k = {k})" for k in close if k != picked["evidence"])
         page.finding(
             f"""For {name}, the evidence chooses k = {picked["evidence"]}{rivals};
-            {", ".join(f"{criterion} {picked[criterion]}" for criterion in CRITERIA)}. The ELBO's gap
-            is {gaps[0]:.2f} nats at its own choice and {gaps[1]:.2f} at the evidence's, where the
-            largest part is {best[PARTS].astype(float).fillna(0).idxmax()}."""
+            {", ".join(f"{criterion} {picked[criterion]}" for criterion in CRITERIA)}. The ELBO's
+            gap is {gaps[0]:.2f} nats at its own choice and {gaps[1]:.2f} at the evidence's, where
+            the largest part is {best[PARTS].astype(float).fillna(0).idxmax()}."""
         )
     doubtful = (~real["reliable"].eq(True)).sum() + (~simulated["reliable"].eq(True)).sum()
     if doubtful:

@@ -13,8 +13,8 @@ experiment = emvb.Experiment(
     "10. The ladder of bounds",
     question="""How much of the gap does each tighter bound close, how does stock ADVI compare with
     emvb's, and do the diagnostics notice a bad approximation?""",
-    truth="""`emvb.evidence`, under the default priors. A q is *bad* if, after allowing for relabelling,
-    it is more than a nat of KL divergence from the posterior.""",
+    truth="""`emvb.evidence`, under the default priors. A q is *bad* if, after allowing for
+    relabelling, it is more than a nat of KL divergence from the posterior.""",
 )
 
 CASES = {
@@ -102,22 +102,22 @@ def report(page, ours, stock):
     best = min(left, key=lambda name: left[name].value)
     closed = averages(ours.assign(closed=1 - ours[best] / ours["ELBO"]), "case", "closed")
     page.finding(
-        f"""For emvb's own fits, the tightest rung is the {best} bound. The share of the ELBO's gap that
-        it closes is {"; ".join(f"{e:.0%} for {case}" for case, e in closed.items())}."""
+        f"""For emvb's own fits, the tightest rung is the {best} bound. The share of the ELBO's gap
+        that it closes is {"; ".join(f"{e:.0%} for {case}" for case, e in closed.items())}."""
     )
     slack = 0.1 + 2 * rows["evidence's se"]
     under = [f"{name} in {(rows[name] > slack).sum()}" for name in UPPER]
     page.finding(
         f"""Of {len(rows)} fits, a lower bound was clearly above the evidence in
-        {rows[LOWER].lt(-slack, axis=0).any(axis=1).sum()}. The estimates of upper bounds were clearly
-        below it: {" and ".join(under)}."""
+        {rows[LOWER].lt(-slack, axis=0).any(axis=1).sum()}. The estimates of upper bounds were
+        clearly below it: {" and ".join(under)}."""
     )
     known = rows.dropna(subset="KL")
     bad, good = known[known["KL"] > 1], known[known["KL"] <= 1]
     caught = {name: (int(bad[name].sum()), int(good[name].sum())) for name in ALARMS}
     page.finding(
-        f"""Without the evidence, some alarm rang for {caught[ALARMS[-1]][0]} of the {len(bad)} bad fits,
-        and for {caught[ALARMS[-1]][1]} of the {len(good)} good ones. Pareto k alone rang for
+        f"""Without the evidence, some alarm rang for {caught[ALARMS[-1]][0]} of the {len(bad)} bad
+        fits, and for {caught[ALARMS[-1]][1]} of the {len(good)} good ones. Pareto k alone rang for
         {caught[ALARMS[1]][0]} and {caught[ALARMS[1]][1]}."""
     )
 

@@ -38,6 +38,7 @@ def test_averages_have_the_standard_error_and_count_what_they_lack():
     assert f"{Estimate(0.95, 0.012):.0%}" == "95% ± 1%"
     assert f"{Estimate(2.118, 0.004):.2f}" == "2.12 ± 0.01"
     assert Estimate(1.0, 0.3).exceeds()
+    assert not Estimate(1.0, 0.3, count=2).exceeds()
     assert not Estimate(1.0, 0.3).differs(Estimate(0.0, 0.5))
     table = pd.DataFrame({"g": ["b", "b", "a"], "x": [1.0, 3.0, 5.0]})
     assert [(g, e.value) for g, e in averages(table, "g", "x").items()] == [("b", 2), ("a", 5)]
@@ -235,6 +236,8 @@ def test_the_manuals_toml_runs(tmp_path):
     table = pd.read_parquet(tmp_path / "out/grid/results.parquet")
     assert np.isfinite(table["held_out"]).all()
     assert (table["observations"] == 50).all()
+    page = (tmp_path / "out/grid/README.md").read_text("utf-8")
+    assert "On geyser at n = 50, two by" in page
     # With one component, both methods' mean is that of the rows, which they must share.
     means = table[table["model"] == "one"].pivot(index=["data", "replicate"], columns="method")
     assert means["means[0, 0]", "em"].to_numpy() == pytest.approx(means["means[0, 0]", "vb"])
