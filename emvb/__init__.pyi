@@ -8,8 +8,10 @@ from .bounds.marginal.bracketing import bracket as bracket
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .data import read_table as read_table
+from .data import scan_table as scan_table
 from .errors import EmvbWarning as EmvbWarning
 from .errors import InputError as InputError
+from .errors import Interrupted as Interrupted
 from .families import Bernoulli as Bernoulli
 from .families import Binomial as Binomial
 from .families import Categorical as Categorical

@@ -22,7 +22,7 @@ AFFORDABLE = 9.0
 #: Adaptive quadrature takes about this many nodes along each coordinate, in at most so many.
 NODES, MOST_INTEGRATED = 15, 4
 #: Tables of more variables than this are not followed any further.
-_WIDEST = 64
+_WIDEST, _SMALL_TABLE = 64, 2**10
 #: BLAS reaches its speed on Gaussian blocks of the first size, and takes a second on the second.
 _SMALL_BLOCK, _LARGE_BLOCK = 300, 2000
 
@@ -105,7 +105,7 @@ def _widest(graph: Graph) -> tuple[Factor, int]:
     return graph.factors[int(np.argmax(widths))], max(widths)
 
 
-def _eliminate(graph: Graph) -> list[list[int]]:
+def tables_formed(graph: Graph) -> list[list[int]]:
     """The variables of each table that is formed, in the declared order or by fewest neighbours."""
     size = sum(variable.copies for variable in graph.variables)
     scopes = [_scopes(graph, factor) for factor in graph.factors]
@@ -144,7 +144,7 @@ def _by_sums(graph: Graph) -> Route:
     (factor, width), names = _widest(graph), _names(graph)
     k, count = max(v.states for v in graph.variables), f"{len(powers) * graph.scale:,.0f}"
     if 1 < width <= _WIDEST:
-        tables = _eliminate(graph)
+        tables = tables_formed(graph)
         sums, largest = [powers[table].sum() for table in tables], max(map(len, tables))
     else:
         sums, largest = list(powers[:1] + math.log10(len(powers))), width
@@ -166,7 +166,8 @@ def _by_sums(graph: Graph) -> Route:
         f"given θ, the factor {factor.name} links {width:,} of the {names}, and summing them out "
         f"needs a table of {k}^{largest:,} entries"
     )
-    return Route(FORWARD_BACKWARD if largest > width else ENUMERATION, cost, formula, reason)
+    name = FORWARD_BACKWARD if largest > width else ENUMERATION
+    return Route(name, cost, formula, reason, linear=k ** min(largest, _WIDEST) <= _SMALL_TABLE)
 
 
 class _Pieces(NamedTuple):
@@ -195,7 +196,7 @@ def _gaussian(graph: Graph) -> Route:
     forming = sum(len(_scopes(graph, factor)) * factor.cost for factor in graph.factors)
     reason = f"given θ, every factor is Gaussian in the {names}, and so is their posterior"
     if chained and _widest(graph)[1] <= _WIDEST:
-        blocks = np.array([sizes[table].sum() for table in _eliminate(graph)], dtype=float)
+        blocks = np.array([sizes[table].sum() for table in tables_formed(graph)], dtype=float)
         name, solving = KALMAN, (blocks**3).sum()
         reason += "; they form a chain, which is solved a step at a time"
     else:
@@ -249,4 +250,4 @@ def _by_counts(graph: Graph) -> Route:
     formula = f"{label.copies * graph.scale:,.0f} × up to 10^{tables.max():.1f} counts × {k}"
     cost = _log10_sum(tables) + _log10(each)
     largest = float(tables.max())
-    return Route(COUNT_RECURSION, cost, formula, reason, largest <= 3, largest <= 7.5)
+    return Route(COUNT_RECURSION, cost, formula, reason, largest <= 3, largest + _log10(k) <= 7.5)

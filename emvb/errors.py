@@ -16,6 +16,14 @@ class EmvbWarning(UserWarning):
     """Something about a result that its reader should know."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a fit. Its best state so far is `fit`, from which `init=` continues."""
+
+    def __init__(self, fit: Any) -> None:
+        super().__init__("interrupted; the best state so far is this exception's `fit`")
+        self.fit = fit
+
+
 def describe(error: BaseException) -> str:
     """An error as a message for a result. One that is not about the input names its type."""
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"

@@ -64,6 +64,7 @@ class Score:
     Attributes:
         densities: (rows,) each held-out row's log density; NaN if its fold could not be fitted.
         weights: (rows,) how many observations each stands for.
+        sizes: (rows,) how many observations each holds, such as the words in an entry.
         batches: (rows,) codes shared by rows too close in time to be independent.
         seconds: The time spent fitting the folds.
         notes: Folds that went wrong, and observations that were given no probability.
@@ -71,6 +72,7 @@ class Score:
 
     densities: Array
     weights: Array
+    sizes: Array
     batches: Array
     seconds: float
     notes: tuple[str, ...]
@@ -78,7 +80,7 @@ class Score:
     @property
     def total(self) -> Total:
         """The value is NaN if a fold is lacking, and −∞ if an observation was impossible."""
-        return _total(self.densities, self.weights, self.batches)
+        return _total(self.densities, self.weights, self.sizes, self.batches)
 
     @property
     def per_observation(self) -> float:
@@ -87,13 +89,13 @@ class Score:
     @property
     def impossible(self) -> float:
         """How many observations were given probability zero."""
-        return float(self.weights[np.isneginf(self.densities)].sum())
+        return float(self.weights @ (self.sizes * np.isneginf(self.densities)))
 
     def minus(self, other: "Score") -> Total:
         """The paired difference, over the rows to which both gave a finite score."""
         both = np.isfinite(self.densities) & np.isfinite(other.densities)
         gains = self.densities[both] - other.densities[both]
-        return _total(gains, self.weights[both], self.batches[both])
+        return _total(gains, self.weights[both], self.sizes[both], self.batches[both])
 
     def to_dict(self) -> dict[str, Any]:
         own = ("per_observation", "impossible", "seconds", "notes")
@@ -148,8 +150,8 @@ def held_out(
 ) -> HeldOut | None:
     """Refit each method on each fold and score the rest. None if the data are too few to split."""
     layout, data, rng = problem.model.layout, problem.data, options.rng()
-    if len(data) > most_rows:
-        data = layout.subsample(data, most_rows, rng)
+    if len(data) > most_rows or data.glimpse is not data:
+        data = data.subsample(layout.subsample, most_rows, rng)
     # From here on, `source_rows` says where in `data` a fold's rows came from.
     splits = layout.folds(data := replace(data, source_rows=None), folds, rng)
     if not splits:
@@ -162,10 +164,11 @@ def held_out(
         outcomes[method].append(_predict(trained[index], splits[index], method, options))
 
     weights = np.concatenate([fold.weights[fold.weights > 0] for fold in splits])
+    sizes = np.concatenate([fold.scored.sizes()[fold.weights > 0] for fold in splits])
     batches, scheme = layout.batches(data, splits), layout.scheme(len(splits))
-    scores = {method: _score(own, weights, batches) for method, own in outcomes.items()}
+    scores = {method: _score(own, weights, sizes, batches) for method, own in outcomes.items()}
     notes = _notes(problem, data, methods, options)
-    return HeldOut(scores, float(weights.sum()), len(splits), scheme, notes)
+    return HeldOut(scores, float(weights @ sizes), len(splits), scheme, notes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,27 +205,27 @@ def _fold_options(options: Options, method: str) -> Options:
     return replace(options.suiting(METHODS[method]), trace=False, verify=False)
 
 
-def _score(outcomes: list[_Outcome], weights: Array, batches: Array) -> Score:
+def _score(outcomes: list[_Outcome], weights: Array, sizes: Array, batches: Array) -> Score:
     troubles: dict[str, list[str]] = {}
     for number, outcome in enumerate(outcomes, start=1):
         troubles.setdefault(outcome.trouble, []).append(str(number))
     notes = [f"fold(s) {', '.join(which)} {what}" for what, which in troubles.items() if what]
     densities = np.concatenate([outcome.densities for outcome in outcomes])
-    score = Score(densities, weights, batches, sum(each.seconds for each in outcomes), ())
+    score = Score(densities, weights, sizes, batches, sum(each.seconds for each in outcomes), ())
     if score.impossible:
         notes.append(f"{score.impossible:,.10g} held-out observation(s) were given probability 0")
     return replace(score, notes=tuple(notes))
 
 
-def _total(values: Array, weights: Array, batches: Array) -> Total:
+def _total(values: Array, weights: Array, sizes: Array, batches: Array) -> Total:
     """By batch means. A batch's rows share a weight, which counts independent copies of it."""
-    n, value = float(weights.sum()), float(values @ weights) if len(values) else math.nan
+    n, value = float(weights @ sizes), float(values @ weights) if len(values) else math.nan
     _, first, codes = np.unique(batches, return_index=True, return_inverse=True)
     copies = weights[first]
     count = float(copies.sum())
     if not math.isfinite(value) or count <= 1:
         return Total(value, math.nan, n, count)
-    residuals = np.bincount(codes, values - value / n)
+    residuals = np.bincount(codes, values - sizes * value / n)
     return Total(value, math.sqrt(copies @ residuals**2 * count / (count - 1)), n, count)
 
 
@@ -237,6 +240,8 @@ def _notes(
         )
     if used.labels is not None:
         notes.append("a held-out row with a known label is scored together with that label")
+    if stand_in := problem.joint().scoring_note(used):
+        notes.append(stand_in)
     if options.init is not None:
         notes.append("the folds ignore `init`, which may have seen the held-out rows")
     if "nuts" in methods and (short := _fold_options(options, "nuts")).draws < options.draws:

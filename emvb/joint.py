@@ -54,6 +54,8 @@ class Joint(Part):
     overshoots: ClassVar[bool] = False
     #: Whether z is one label for each row, so that starts and moves can partition the rows.
     has_labels: ClassVar[bool] = False
+    #: Whether a loaded fit can still `derive`. If not, what it derived is saved with it.
+    derives_when_loaded: ClassVar[bool] = True
 
     # The blocks of θ.
 
@@ -203,6 +205,14 @@ class Joint(Part):
         """The standard one of the copies that any other symmetry makes, such as changes of sign."""
         return beliefs
 
+    def nearest(self, beliefs: Beliefs, pivot: Beliefs) -> Beliefs:
+        """The copy that is nearest to a batch of one. Unlike a rule, this cuts through no mode."""
+        return self.canonical(beliefs)
+
+    def mirrors(self, best: Beliefs, data: Data, rng: Rng) -> list[Beliefs] | None:
+        """Copies of an optimum by a symmetry that is not declared; None if there are too many."""
+        return []
+
     @property
     def log_copies(self) -> float:
         """ln of the number of those copies, not counting any continuous symmetry."""
@@ -248,6 +258,10 @@ class Joint(Part):
         values = {name: points[name].mean for name in self.blocks}
         return public_values(self.blocks, points) | self.derive(values)
 
+    def headlines(self, parameters: Parameters) -> list[str]:
+        """Lines that sum up a fit whose table would be too long to read."""
+        return []
+
     def reordered(self, values: Parameters, order: Array) -> Parameters:
         """Arrays shaped like `Fit.parameters`, with the components in a new order (k,)."""
         dims = {name: self.quantities[name].dims for name in values}
@@ -260,6 +274,10 @@ class Joint(Part):
     def score(self, fitted: Fitted, data: Data) -> Array:
         """(rows,) each row's log predictive density; in a series, given the rows before it."""
         return fitted.average(data)
+
+    def scoring_note(self, data: Data) -> str | None:
+        """What stands in for the exact score of these rows, if anything does."""
+        return None
 
     def adopt(self, centres: Parameters) -> Parameters:
         """A lifted joint's blocks, from the blocks and kept latents of an ordinary fit."""

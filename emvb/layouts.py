@@ -65,6 +65,8 @@ class Layout:
     #: Whether the rows are in order of time, and whether a unit's rows have only a joint score.
     sequential: ClassVar[bool] = False
     together: ClassVar[bool] = False
+    #: Whether any rows can be sampled or held out.
+    splits: ClassVar[bool] = True
 
     def edges(self, data: Data) -> Array:
         """Where each unit that is independent of the others starts, and where the last ends."""

@@ -1,6 +1,8 @@
 """A model and its training data, checked once and shared by everything that is done to them."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +10,9 @@ from zlib import crc32
 
 import numpy as np
 
+from emvb import streaming
 from emvb.data import Data
+from emvb.data.partitioned import Partitioned
 from emvb.data.profile import Profile
 from emvb.elimination import Route
 from emvb.errors import InputError, require_count, require_keywords
@@ -37,9 +41,18 @@ class Problem:
 
     @classmethod
     def of(
-        cls, model: Model | Spec, source: Any, threads: int | None = None, **roles: Any
+        cls,
+        model: Model | Spec,
+        source: Any,
+        threads: int | None = None,
+        *,
+        stream: bool = False,
+        **roles: Any,
     ) -> "Problem":
-        """Read and check the data. `roles` are `columns`, `weights`, `sequence` and `labels`."""
+        """Read and check the data. `roles` are `columns`, `weights`, `sequence` and `labels`.
+
+        If `stream`, a large source is left in parts, and only one is in memory at a time.
+        """
         spec = model if isinstance(model, Spec) else Spec(model)
         if not isinstance(spec.model, Model):
             raise InputError(
@@ -50,7 +63,8 @@ class Problem:
         roles = spec.roles | {key: value for key, value in roles.items() if value is not None}
         threads = None if threads is None else require_count("threads", threads, most=1024)
         with numerics():
-            data = spec.model.read(source, **roles)
+            data: Data | None = streaming.read(spec.model, source, roles) if stream else None
+            data = spec.model.read(source, **roles) if data is None else data
         named = {key: v for key, v in roles.items() if isinstance(v, str) and key != "columns"}
         return cls(Spec(spec.model, data.columns, **named), data, threads)
 
@@ -60,7 +74,7 @@ class Problem:
 
     def with_model(self, model: Model) -> "Problem":
         """Another model, of a family that reads the same data."""
-        model.check(self.data)
+        model.check(self.data.glimpse)
         return replace(self, spec=replace(self.spec, model=model))
 
     def with_data(self, data: Data) -> "Problem":
@@ -103,13 +117,14 @@ class Problem:
     @cached_property
     def labelled(self) -> tuple[int, ...]:
         """The components that some row is known to come from."""
-        labels = self.data.labels
-        return () if labels is None else tuple(np.unique(labels[labels >= 0]).tolist())
+        return self.data.labelled
 
     @cached_property
     def condensed(self) -> Data:
         """The data with repeated rows tallied, where that is possible and pays."""
         with numerics():
+            if isinstance(self.data, Partitioned):
+                return streaming.condense(self.model, self.data)
             return self.model.condense(self.data)
 
     @cached_property
@@ -117,7 +132,9 @@ class Problem:
     def route(self) -> Route:
         """The exact route to p(z | x; θ)."""
         joint = self.joint(Role.MAXIMUM)
-        found = joint.route(self.condensed)
+        found = joint.route(rows := self.condensed.glimpse)
+        more = math.log10(len(self.condensed) / len(rows))
+        found = replace(found, log10_operations=found.log10_operations + more)
         return found if EXACT in joint.families else replace(found, open=False)
 
     @property
@@ -151,8 +168,8 @@ class Problem:
         if role not in self._sweeps:
             joint = self.joint(role)
             with numerics():
-                joint.check_estimable(self.data)
-            self._sweeps[role] = Sweep(joint, self.condensed, self.threads)
+                _check_estimable(joint, self.data)
+            self._sweeps[role] = Sweep.of(joint, self.condensed, self.threads)
         return self._sweeps[role]
 
     def density(self, role: Role = Role.MODE) -> Density:
@@ -160,3 +177,19 @@ class Problem:
         if not self.summable:
             raise InputError(f"this needs ln p(x; θ), which would take {self.route.cost}")
         return Density(self.sweep(role))
+
+
+def _check_estimable(joint: Joint, data: Data) -> None:
+    """A sample can lack what the whole has, so its complaint stands only if every part agrees."""
+
+    def passes(part: Data) -> bool:
+        with suppress(InputError):
+            joint.check_estimable(part)
+            return True
+        return False
+
+    try:
+        joint.check_estimable(data.glimpse)
+    except InputError:
+        if data.glimpse is data or not any(data.map(passes)):
+            raise

@@ -30,6 +30,7 @@ class Shard(NamedTuple):
         frequencies: Each row's weight. Rows of no weight may pad it to a whole number of lanes.
         memory: (batch, `Joint.memory`) what the last local step on these rows left for the next,
             which overwrites it. It is all NaN for a member of the batch that has had no such step.
+        origin: How many rows come before the part of the data that the span counts from.
     """
 
     span: Span
@@ -37,6 +38,7 @@ class Shard(NamedTuple):
     frequencies: Array
     labels: Array | None = None
     memory: Any = None
+    origin: int = 0
 
     @property
     def size(self) -> int:
@@ -53,7 +55,7 @@ class Q(NamedTuple):
 
     def rng(self, shard: Shard) -> Rng:
         """A stream for one shard, which no thread shares."""
-        return np.random.default_rng([self.seed, shard.span.rows.start])
+        return np.random.default_rng([self.seed, shard.origin + shard.span.rows.start])
 
 
 EXACT_Q, MODE_Q = Q(EXACT), Q(MODE)
@@ -67,7 +69,8 @@ class Local(NamedTuple):
             Draws have no entropy, so under them it is the average of ln p(x, z | θ).
         statistics: Computes what the M-step needs: arrays, or plain tuples or dicts of them, that
             add across shards.
-        normalisers: (batch, rows) each row's share of the bound, before its frequency.
+        normalisers: (batch, rows) each row's share of the bound, before its frequency; or a
+            function that computes them.
         marginals: q(z) in any form that the model's own predictions read. For labels, it is
             frequency × q(z = j) as (batch, k, rows).
         counts: (batch, k) the components' effective rows, in a model that has components.

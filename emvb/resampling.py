@@ -19,6 +19,7 @@ from emvb.inference.relabel import Matcher
 from emvb.inference.search import climb
 from emvb.inference.sweep import Sweep, numerics
 from emvb.methods import METHODS
+from emvb.priors import Point
 from emvb.priors.block import off_the_edge, permuted
 from emvb.progress import steps
 from emvb.protocols import DRAWS, EXACT, Q
@@ -130,13 +131,18 @@ def bootstrap(
             best = climb(Ascent(sweep, q), start, stopping)
             if best.status == CONVERGED:
                 order = matcher.orders(best.beliefs)
-                found.append(joint.report(permuted(joint.blocks, best.beliefs, order)))
+                found.append(
+                    joint.nearest(permuted(joint.blocks, best.beliefs, order), fit.beliefs)
+                )
     if len(found) < 2:
         raise InputError("almost every replicate was degenerate; try a smaller k, or map")
     if failures := replicates - len(found):
         message = f"{failures} of {replicates} replicates were degenerate or did not converge"
         warnings.warn(f"{message}, so the errors may be too small", EmvbWarning, stacklevel=2)
-    draws = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
+    # The fit goes first, since a model may align the members of a batch with the first.
+    every = [fit.beliefs, *found]
+    points = {n: Point(np.concatenate([each[n].mean for each in every])) for n in joint.blocks}
+    draws = {name: values[1:] for name, values in joint.report(points).items()}
     return Bootstrap(fit, draws, failures, parametric)
 
 

@@ -8,7 +8,7 @@ import click
 
 import emvb
 from emvb.cli import options
-from emvb.cli.console import check_destination, reporting, say, show, working
+from emvb.cli.console import check_destination, keeping_interrupted, reporting, say, show, working
 from emvb.cli.options import PATH, fit_options, given, option, read_data, read_spec
 from emvb.cli.run import run as run_experiments
 
@@ -50,6 +50,8 @@ def demo(out: Path, seed: int, threads: int | None) -> None:
 @option("--out", type=PATH, help="Save the fit, as netCDF.")
 @options.search
 @option("--init", type=PATH, help="Start from a saved fit.")
+@option("--checkpoint", type=PATH, help="Save the best state here every ten seconds.")
+@option("--batch", type=int, metavar="ROWS", help="Online EM or stochastic VB, on such batches.")
 @option("--grow", is_flag=True, default=None, help="For vb: split one component up to k.")
 @option("--trace", is_flag=True, default=None, help="With --json: the bound after each half step.")
 @option("--draws", type=int, help="For ADVI and NUTS: how many to keep.  [default: 4000]")
@@ -57,10 +59,11 @@ def demo(out: Path, seed: int, threads: int | None) -> None:
 @option("--diagnose", is_flag=True, help="For vb and ADVI: add the bounds, the gap and a verdict.")
 def fit(method: str, out: Path | None, init: Path | None, **flags: Any) -> None:
     """Fit a model by one method."""
-    check_destination(out, flags["data"], flags["spec"])
-    settings = fit_options(flags) | given(flags, "grow", "trace", "draws")
+    for path in (out, flags["checkpoint"]):
+        check_destination(path, flags["data"], flags["spec"])
+    settings = fit_options(flags) | given(flags, "grow", "trace", "draws", "batch", "checkpoint")
     spec, start = read_spec(flags), None if init is None else emvb.load(init)
-    with working(f"Fitting by {method}"):
+    with keeping_interrupted(out, flags["checkpoint"]), working(f"Fitting by {method}"):
         result = emvb.fit(spec, read_data(flags), method, init=start, **settings)
         if out:
             result.save(out)
@@ -149,8 +152,10 @@ def predict(saved: Path, out: Path | None, **flags: Any) -> None:
     from emvb.data import write_csv
 
     check_destination(out, saved, flags["data"])
-    table = emvb.load(saved).predictions(read_data(flags), **given(flags, "sequence", "threads"))
-    write_csv(out or sys.stdout, table)
+    settings = given(flags, "sequence", "threads")
+    write_csv(
+        out or sys.stdout, emvb.load(saved).predictions_in_parts(read_data(flags), **settings)
+    )
 
 
 main.add_command(run_experiments)

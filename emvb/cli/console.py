@@ -1,16 +1,19 @@
 """What every command does with results, warnings and errors."""
 
 import json
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import click
 
-from emvb.errors import EmvbWarning, InputError
+from emvb.errors import EmvbWarning, InputError, Interrupted
 
 
 class Refusal(click.ClickException):
@@ -32,6 +35,21 @@ def reporting() -> Iterator[None]:
             raise Refusal(str(error)) from error
         except MemoryError as error:
             raise Refusal("there is not enough memory; use fewer rows or columns") from error
+
+
+@contextmanager
+def keeping_interrupted(out: Path | None, checkpoint: Path | None) -> Iterator[None]:
+    """On Ctrl-C or SIGTERM, save the best state without overwriting anything, and exit 130."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except Interrupted as stop:
+        names = (Path(f"emvb-interrupted{f'-{i}' * (i > 0)}.nc") for i in count())
+        path = checkpoint or next(p for p in chain([out] if out else [], names) if not p.exists())
+        stop.fit.save(path)
+        say(f"Interrupted. The best state so far is in {path}; continue with --init {path}")
+        sys.exit(130)
 
 
 def say(line: str) -> None:

@@ -11,7 +11,7 @@ import click
 from emvb.errors import InputError
 
 if TYPE_CHECKING:
-    from emvb.data import Table
+    from emvb.data.scan import Scan
     from emvb.models import Spec
 
 type Flags = dict[str, Any]
@@ -150,15 +150,15 @@ def read_spec(flags: Flags) -> "Spec":
     return Spec.from_keys(keys)
 
 
-def read_data(flags: Flags) -> "Table | None":
-    from emvb.data import read_table
+def read_data(flags: Flags) -> "Scan | None":
+    from emvb.data import scan_table
 
     if flags["data"] is None:
         if flags["pymc"]:
             return None
         raise click.UsageError("Missing argument 'DATA'.")
     names = ("delimiter", "decimal", "header", "skip", "sheet", "encoding", "na")
-    return read_table(flags["data"], **given(flags, *names))
+    return scan_table(flags["data"], **given(flags, *names))
 
 
 def listed(text: str) -> list[str]:

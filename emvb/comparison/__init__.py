@@ -59,7 +59,7 @@ def compare(
     settings = Options(seed=seed, **options)
     folds = require_folds(folds)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
-    problem = Problem.of(model, data, threads, **roles)
+    problem = plan.affordable(Problem.of(model, data, threads, stream=True, **roles), settings)
     explanation = explain_problem(problem)
     chosen, left_out = plan.choose_methods(problem, methods)
     fits, errors = _fit_all(problem, chosen, settings, progress)
@@ -109,6 +109,8 @@ def _score_all(
     """Held-out scores, and why any method has none."""
     if not folds:
         return None, []
+    if not problem.model.layout.splits:
+        return None, ["the data are part of the model, so none can be held out"]
     scored, rows, reasons = plan.choose_held_out(problem, methods, folds)
     notes = [f"{name} has no held-out score: {why}" for name, why in reasons.items()]
     if not scored:

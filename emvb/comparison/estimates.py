@@ -34,6 +34,9 @@ def side_by_side(problem: Problem, fits: Mapping[str, Fit], replicates: int = 0)
     shown = {name: fit for name, fit in fits.items() if fit.status != FAILED}
     usable = [name for name, fit in shown.items() if fit.usable]
     reference = "em" if "em" in usable else next(iter(usable), None)
+    if reference and joint.log_copies and not joint.redundant:
+        pivot = shown[reference].predictor.centre
+        shown = {n: replace(f, beliefs=f.joint.nearest(f.beliefs, pivot)) for n, f in shown.items()}
     orders = _orders(problem, shown, reference)
     columns = {
         name: _column(_reordered(fit, orders[name]), free, replicates * (name == "em"))

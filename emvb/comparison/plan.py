@@ -4,8 +4,10 @@ Costs are estimated from sizes and never timed, so one seed gives one result on 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from emvb.errors import InputError
+from emvb.fitting import Options
 from emvb.held_out import MOST_ROWS
 from emvb.methods import METHODS, choose, family_of, objection, posed, restricted_families
 from emvb.priors import Role
@@ -22,6 +24,23 @@ REPLICATES = 100
 _BOOTSTRAP_SECONDS = 8.0
 #: A subsample for cross-validation keeps at least this many rows, and ten for each parameter.
 _FEWEST_ROWS = 1000
+_STREAMED_CELLS = 2**22
+
+
+def affordable(problem: Problem, options: Options) -> Problem:
+    """The problem, on a sample of its rows if they are so many that they were streamed."""
+    data = problem.data
+    if data.glimpse is data:
+        return problem
+    rows = _STREAMED_CELLS // len(data.columns)
+    sample = data.subsample(problem.model.layout.subsample, rows, options.rng())
+    note = (
+        f"every figure is for a random {len(sample):,} of the {len(data):,} rows, since comparing "
+        "needs them in memory; `fit` streams them all"
+    )
+    return problem.with_data(
+        replace(sample, notes=(*data.notes, *[note] * (len(sample) < len(data))))
+    )
 
 
 def seconds(problem: Problem, method: str) -> float:
@@ -105,7 +124,7 @@ def choose_held_out(
 
 def bootstrap_replicates(em: Fit | None) -> int:
     """`REPLICATES`, which give a standard error to 7%, if they take only a few seconds; else 0."""
-    if em is None or em.problem is None:
+    if em is None or em.problem is None or not em.model.layout.splits:
         return 0
     each = (em.iterations + 5) * (3e5 + em.problem.sweep(Role.MAXIMUM).work)
     return REPLICATES if 1e-9 * REPLICATES * each < _BOOTSTRAP_SECONDS else 0

@@ -131,6 +131,7 @@ class Table:
         matrix: The array of which the columns are views, so that it need not be copied.
         lengths: The lengths of the sequences that were joined to make the table.
         spacers: (rows,) which rows of a file are blank in every one of several columns.
+        first_row: How many rows of its source come before it, if it is only a part.
     """
 
     columns: tuple[Column, ...]
@@ -139,6 +140,7 @@ class Table:
     matrix: Array | None = None
     lengths: Array | None = None
     spacers: Array | None = None
+    first_row: int = 0
 
     def __post_init__(self) -> None:
         if not self.columns:
@@ -168,9 +170,18 @@ class Table:
             return str(key)
         return self.names[key] if 0 <= key < len(self.columns) else str(key)
 
+    def take(self, rows: slice | Array) -> "Table":
+        """Some of the rows."""
+        return replace(
+            self,
+            columns=tuple(column.take(rows) for column in self.columns),
+            matrix=None if self.matrix is None else self.matrix[rows],
+            spacers=None if self.spacers is None else self.spacers[rows],
+        )
+
     def without_spacers(self) -> "Table":
         """The table as if its blank rows were not there, with a note if there were any."""
-        if self.spacers is None:
+        if self.spacers is None or not self.spacers.any():
             return self
         columns = tuple(column.take(~self.spacers) for column in self.columns)
         note = f"left out {self.spacers.sum()} empty row(s)"

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from itertools import islice
+from functools import partial, reduce
+from itertools import batched, islice
 from typing import TextIO
 
 import numpy as np
@@ -25,6 +25,9 @@ from emvb.errors import InputError
 BLOCK_CHARACTERS = 2**20
 MOST_CELL_LINES = 1000
 THREADS = 4
+_CHARACTERS_A_CELL = 8
+
+type Blocks = Callable[[], Iterator[str]]
 
 
 def read_delimited(
@@ -36,11 +39,37 @@ def read_delimited(
     na: Collection[str],
 ) -> Table:
     """The table in a text that can be opened repeatedly. The options are `read_table`'s."""
+    return next(delimited_parts(open_text, delimiter, decimal, header, skip, na, None))
+
+
+def delimited_parts(
+    open_text: Callable[[], TextIO],
+    delimiter: str | None,
+    decimal: str | None,
+    header: bool | None,
+    skip: int | None,
+    na: Collection[str],
+    cells: int | None,
+) -> Iterator[Table]:
+    """The same table in parts of about so many cells, or else whole."""
     with open_text() as stream:
         layout = find_layout(stream, delimiter, decimal, header, skip)
     body = Body(open_text, layout, na)
+    if cells is None:
+        yield _table(body, body.blocks)
+        return
+    size = min(BLOCK_CHARACTERS, _CHARACTERS_A_CELL * cells)
+    blocks = filter(None, body.blocks(size))
+    for some in batched(blocks, _CHARACTERS_A_CELL * cells // size):
+        yield _table(body, partial(iter, some), is_whole=False)
+
+
+def _table(body: "Body", blocks: Blocks, is_whole: bool = True) -> Table:
+    layout, na = body.layout, body.na
     try:
-        table = collect(body.scan, layout.names, {*MISSING_LABELS, *na}, layout.decimal)
+        table = collect(
+            partial(body.scan, blocks), layout.names, {*MISSING_LABELS, *na}, layout.decimal
+        )
     except (pa.ArrowInvalid, csv.Error) as error:
         raise body.explain() from error
 
@@ -53,7 +82,7 @@ def read_delimited(
     notes, spacers = [*layout.notes, *body.footnotes], None
     empty = reduce(np.logical_and, (column.missing() for column in table.columns))
     # Only rows of bare delimiters may be spacers; NA, or a gap in a lone column, is an observation.
-    if empty.any() and body.has_bare_delimiters():
+    if empty.any() and body.has_bare_delimiters(blocks):
         spacers = empty
     elif empty.any():
         notes.append(
@@ -61,7 +90,7 @@ def read_delimited(
             f"{empty.argmax() + 1}"
         )
     totals = [cells for cells in numeric if np.isfinite(cells[-1])]
-    if totals and all(map(_ends_in_total, totals)):
+    if is_whole and totals and all(map(_ends_in_total, totals)):
         notes.append("the last row is the sum of those above it; if it is a total, remove it")
     return replace(table, notes=tuple(notes), spacers=spacers)
 
@@ -79,7 +108,7 @@ class Body:
     na: Collection[str]
     footnotes: list[str] = field(default_factory=list)
 
-    def scan(self, as_text: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
+    def scan(self, blocks: Blocks, as_text: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
         """Parse the blocks on several threads. See `emvb.data.arrow.Scan`."""
         keys = [str(position) for position in as_text or ()]
         conversion = pyarrow.csv.ConvertOptions(
@@ -92,22 +121,22 @@ class Body:
         )
         with ThreadPoolExecutor(min(THREADS, pa.cpu_count())) as pool:
             pending: deque[Future] = deque()
-            for block in filter(None, self._blocks()):
+            for block in filter(None, blocks()):
                 pending.append(pool.submit(self._parse, block, conversion))
                 if len(pending) > THREADS:
                     yield from pending.popleft().result().to_batches()
             for parsed in pending:
                 yield from parsed.result().to_batches()
 
-    def has_bare_delimiters(self) -> bool:
+    def has_bare_delimiters(self, blocks: Blocks) -> bool:
         """Whether some row consists of delimiters alone."""
         delimiter = re.escape(self.layout.delimiter)
         bare = re.compile(f"\n{delimiter}[{delimiter} ]*\n")
-        return any(bare.search(f"\n{block}") for block in self._blocks())
+        return any(bare.search(f"\n{block}") for block in blocks())
 
     def explain(self) -> InputError:
         """Find, in the user's own line numbers, the row that could not be parsed."""
-        lines = (line for block in self._blocks() for line in io.StringIO(block))
+        lines = (line for block in self.blocks() for line in io.StringIO(block))
         reader = csv.reader(lines, delimiter=self.layout.delimiter, strict=True)
         line, width = self.layout.lines_above + 1, len(self.layout.names)
         try:
@@ -119,10 +148,10 @@ class Body:
             return InputError(f'line {line} has a quote (") that does not end with its cell')
         return InputError(f"its cells cannot be split at {self.layout.delimiter!r}")
 
-    def _blocks(self) -> Iterator[str]:
+    def blocks(self, size: int = BLOCK_CHARACTERS) -> Iterator[str]:
         """Whole rows without padding, and without the footer."""
         delimiter, width = self.layout.delimiter, len(self.layout.names)
-        size = max(BLOCK_CHARACTERS, 2000 * width)
+        size = max(size, 2000 * width)
         with self.open_text() as stream:
             deque(islice(iter(stream.readline, ""), self.layout.lines_above), maxlen=0)
             block = _read_rows(stream, size)

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from emvb.data.arrow import collect
 from emvb.data.columns import Table, listing, suggestion
-from emvb.data.delimited import read_delimited
+from emvb.data.delimited import delimited_parts, read_delimited
 from emvb.errors import InputError
 
 PARQUET = (".parquet", ".pq")
@@ -50,6 +50,24 @@ def read_table(
     Raises:
         InputError: Naming the file, the cause and the option that mends it.
     """
+    options: dict[str, Any] = {"delimiter": delimiter, "decimal": decimal, "header": header}
+    options |= {"skip": skip, "sheet": sheet, "encoding": encoding, "na": na}
+    return next(read_parts(path, None, **options))
+
+
+def read_parts(
+    path: str | os.PathLike[str],
+    cells: int | None,
+    *,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    skip: int | None = None,
+    sheet: str | int | None = None,
+    encoding: str | None = None,
+    na: str | Iterable[str] | None = None,
+) -> Iterator[Table]:
+    """What `read_table` reads, in parts of about so many cells. A workbook is always one part."""
     file = Path(path).expanduser()
     suffix = file.suffix.lower()
     delimiter = DELIMITER_NAMES.get(delimiter or "", delimiter)
@@ -62,14 +80,16 @@ def read_table(
         if suffix in PARQUET:
             _refuse("Parquet", delimiter=delimiter, decimal=decimal, header=header, skip=skip)
             _refuse("Parquet", sheet=sheet, encoding=encoding, na=missing or None)
-            return _read_parquet(file)
-        if suffix in WORKBOOKS:
+            yield from _parquet_parts(file, cells)
+        elif suffix in WORKBOOKS:
             _refuse("a workbook", delimiter=delimiter, encoding=encoding)
             text, notes = _sheet_as_text(file, sheet, decimal)
             table = read_delimited(partial(io.StringIO, text), "\t", decimal, header, skip, missing)
-            return replace(table, notes=(*notes, *table.notes))
-        _refuse("a text file", sheet=sheet)
-        return read_delimited(_opener(file, encoding), delimiter, decimal, header, skip, missing)
+            yield replace(table, notes=(*notes, *table.notes))
+        else:
+            _refuse("a text file", sheet=sheet)
+            opener = _opener(file, encoding)
+            yield from delimited_parts(opener, delimiter, decimal, header, skip, missing, cells)
     except UnicodeError:
         raise InputError(
             f"cannot read {path}: it is not {encoding or 'UTF-8'} text: give its --encoding, "
@@ -112,12 +132,25 @@ def _opener(file: Path, encoding: str | None) -> Callable[[], TextIO]:
     return partial(opener, file.absolute(), "rt", encoding=encoding)
 
 
-def _read_parquet(file: Path) -> Table:
+def parquet_cells(file: Path) -> int:
+    """The size of a Parquet file's table, or 0 if it is unreadable, which reading will explain."""
     from pyarrow import parquet
 
-    def scan(positions: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
+    try:
+        metadata = parquet.read_metadata(pa.OSFile(str(file)))
+    except (OSError, pa.ArrowException):
+        return 0
+    return metadata.num_rows * metadata.num_columns
+
+
+def _parquet_parts(file: Path, cells: int | None) -> Iterator[Table]:
+    from pyarrow import parquet
+
+    def scan(positions: Sequence[int] | None, rows: int = 2**16) -> Iterator[pa.RecordBatch]:
         with parquet.ParquetFile(pa.OSFile(path), pre_buffer=False, buffer_size=2**20) as reader:
-            yield from reader.iter_batches(columns=[names[j] for j in positions or ()] or names)
+            yield from reader.iter_batches(
+                rows, columns=[names[j] for j in positions or ()] or names
+            )
 
     path = str(file.absolute())
     try:
@@ -128,10 +161,18 @@ def _read_parquet(file: Path) -> Table:
             for field in fields
             if _is_opaque(field.type)
         ]
-        table = collect(scan, names, missing={""}) if names else Table(())
+        scans: Iterable[Any] = [scan]
+        if cells is not None and names:
+            scans = (partial(_columns_of, b) for b in scan(None, -(-cells // len(names))))
+        for each in scans:
+            table = collect(each, names, missing={""}) if names else Table(())
+            yield replace(table, notes=tuple(notes))
     except pa.ArrowException as error:
         raise InputError(f"it is not readable Parquet ({error})") from error
-    return replace(table, notes=tuple(notes))
+
+
+def _columns_of(batch: pa.RecordBatch, positions: Sequence[int] | None) -> list[pa.RecordBatch]:
+    return [batch.select(positions) if positions else batch]
 
 
 def _is_opaque(kind: pa.DataType) -> bool:

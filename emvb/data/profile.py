@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.data.quantiles import quantiles
 from emvb.data.table import Data
 
 STEPS = 64
@@ -39,38 +41,51 @@ class Profile:
     def of(cls, data: Data, transform: Callable[[Array], Array]) -> "Profile":
         """The moments of the transformed cells. A constant column has variance exactly 0."""
         origin = np.full(len(data.columns), np.nan)
-        count, first, second = np.zeros((3, len(origin)))
-        for _, raw, weights in data.chunks():
-            cells = transform(raw)
-            if np.isnan(origin).any():
-                origin = np.where(np.isnan(origin), _nearest_to_mean(cells), origin)
-            centred = cells - origin[:, None]
-            if data.missing:
-                holes = np.isnan(centred)
-                centred[holes] = 0
-                count += ~holes @ weights
-            else:
-                count += weights.sum()
-            first += centred @ weights
-            second += np.square(centred, out=centred) @ weights
+        for _, raw, _ in data.glimpse.chunks():
+            origin = np.where(np.isnan(origin), _nearest_to_mean(transform(raw)), origin)
+            if not np.isnan(origin).any():
+                break
+        origin = np.nan_to_num(origin)
+
+        def sums(part: Data) -> Array:
+            count, first, second = totals = np.zeros((3, len(origin)))
+            for _, raw, weights in part.chunks():
+                centred = transform(raw) - origin[:, None]
+                if part.missing:
+                    holes = np.isnan(centred)
+                    centred[holes] = 0
+                    count += ~holes @ weights
+                else:
+                    count += weights.sum()
+                first += centred @ weights
+                second += np.square(centred, out=centred) @ weights
+            return totals
+
+        count, first, second = np.sum(list(data.map(sums)), axis=0)
         shift = first / count
-        quantiles = np.full((len(origin), STEPS + 1), np.nan)
+        unknown = np.full((len(origin), STEPS + 1), np.nan)
         moments = origin + shift, second / count - shift**2
-        return cls(data.columns, data.levels, *moments, quantiles, count / data.n, data.n)
+        return cls(data.columns, data.levels, *moments, unknown, count / data.n, data.n)
 
     def with_quantiles(self, data: Data, transform: Callable[[Array], Array]) -> "Profile":
         """Add the quantiles. Every transform keeps the order of a column's values."""
-        raw = np.array([_quantiles(column, data.weights) for column in data.values.T], dtype=float)
+        raw = quantiles(data, _LEVELS)
         return replace(self, quantiles=transform(raw))
 
     def with_correlation(self, data: Data, transform: Callable[[Array], Array]) -> "Profile":
         """Add the correlations, shrunk by d / (n + d) so that they are never singular."""
         d, sd = len(self.columns), np.sqrt(np.where(self.variance > 0, self.variance, 1))
-        gram = np.zeros((d, d))
-        for _, raw, weights in data.chunks():
-            centred = transform(raw) - self.mean[:, None]
-            centred = np.nan_to_num(centred, copy=False) if data.missing else centred
-            gram += (centred if data.weights is None else centred * weights) @ centred.T
+        mean = self.mean[:, None]
+
+        def products(part: Data) -> Array:
+            total = np.zeros((d, d))
+            for _, raw, weights in part.chunks():
+                centred = transform(raw) - mean
+                centred = np.nan_to_num(centred, copy=False) if part.missing else centred
+                total += (centred if part.weights is None else centred * weights) @ centred.T
+            return total
+
+        gram = reduce(np.add, data.map(products))
         correlation = (gram + gram.T) / 2 / np.outer(sd, sd) / (self.n + d)
         np.fill_diagonal(correlation, 1)
         return replace(self, correlation=correlation)
@@ -115,23 +130,6 @@ class Profile:
 
     def _steps(self, share: float) -> int:
         return min(math.ceil(STEPS * max(share, 10 / self.n)), STEPS)
-
-
-def _quantiles(column: Array, weights: Array | None) -> Array:
-    """Values that occur in the data, so that a weight and a repeated row give the same ones."""
-    if weights is None:
-        ordered = np.array(column, dtype=float)
-        ordered.sort()
-        seen = np.searchsorted(ordered, np.inf, side="right")
-        return ordered[np.maximum(np.ceil(seen * _LEVELS).astype(int) - 1, 0)]
-    order = np.argsort(column)[: len(column) - np.count_nonzero(np.isnan(column))]
-    totals = weights[order]
-    np.cumsum(totals, out=totals)
-    return (
-        column[order[np.searchsorted(totals, totals[-1] * _LEVELS)]]
-        if len(order)
-        else np.nan * _LEVELS
-    )
 
 
 def _nearest_to_mean(cells: Array) -> Array:

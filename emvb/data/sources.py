@@ -24,6 +24,10 @@ def to_table(source: Any, sequences: bool = False) -> Table:
         from emvb.data.files import read_table
 
         return read_table(source)
+    if is_instance(source, "emvb.data.scan", "Scan"):
+        return source.read()
+    if hasattr(source, "__dask_graph__"):
+        return to_table(source.compute(), sequences)
     if isinstance(source, Mapping):
         return from_columns(source.items())
     if is_instance(source, "pandas", "DataFrame"):
@@ -97,7 +101,7 @@ def _from_list(items: Sequence, sequences: bool) -> Table:
         names = dict.fromkeys(name for record in items for name in record)
         return from_columns((name, [record.get(name) for record in items]) for name in names)
     if sequences and not _is_plain_grid(items):
-        return _join([_sequence(number, item) for number, item in enumerate(items, 1)])
+        return join([_sequence(number, item) for number, item in enumerate(items, 1)])
     if isinstance(items[0], Mapping) or np.ndim(items[0][:1]) > 1:
         raise InputError("the data are a list of tables, which only a time-series model takes")
     for number, row in enumerate(items, 1):
@@ -133,7 +137,7 @@ def _sequence(number: int, source: Any) -> Table:
         raise InputError(f"sequence {number}: {error}") from None
 
 
-def _join(parts: Sequence[Table]) -> Table:
+def join(parts: Sequence[Table]) -> Table:
     """Sequences one below the other, with their columns matched by name."""
     first = parts[0]
     if all(len(part.columns) == 1 for part in parts):

@@ -1,12 +1,12 @@
 """`Data`: the one form in which models see observations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from emvb.arrays import Array
+from emvb.arrays import Array, Rng
 from emvb.errors import InputError
 
 CHUNK_CELLS = 2**17
@@ -58,6 +58,33 @@ class Data:
     @property
     def missing_as_given(self) -> int:
         return self.missing + self.dropped_cells
+
+    @property
+    def labelled(self) -> tuple[int, ...]:
+        """The components that some row is known to come from."""
+        labels = self.labels
+        return () if labels is None else tuple(np.unique(labels[labels >= 0]).tolist())
+
+    def sizes(self) -> Array:
+        """(rows,) how many observations each row holds."""
+        return np.ones(len(self))
+
+    # The three ways to reach rows that may not all be in memory: see `Partitioned`.
+
+    @property
+    def glimpse(self) -> "Data":
+        """Rows that are at hand, and stand for them all."""
+        return self
+
+    def map[T](self, function: Callable[["Data"], T]) -> Iterator[T]:
+        """The function of each part."""
+        yield function(self)
+
+    def subsample(
+        self, pick: Callable[..., "Data"], rows: int, rng: Rng, favoured: Array | None = None
+    ) -> "Data":
+        """About `rows` rows and the `favoured` ones, as a layout or a joint would `pick` them."""
+        return pick(self, rows, rng, favoured)
 
     def chunks(self) -> Iterator[tuple[slice, Array, Array]]:
         """Yield (which rows, float64 cells as (columns, rows), weights) in bounded memory."""

@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import batched
@@ -21,28 +21,43 @@ from emvb.errors import InputError
 BLOCK_CELLS = 2**16
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
+type Columns = Mapping[str, Any]
 
-def write_csv(destination: str | os.PathLike[str] | TextIO, columns: Mapping[str, Any]) -> None:
+
+def write_csv(
+    destination: str | os.PathLike[str] | TextIO, columns: Columns | Iterable[Columns]
+) -> None:
     """Write equally long columns as UTF-8 CSV, to a text stream or atomically to a path.
 
     Floats are read back exactly, and missing values are empty cells. Text that a spreadsheet
-    would run as a formula gets a leading apostrophe.
+    would run as a formula gets a leading apostrophe. The columns may come in parts.
     """
+    tables = map(_table, [columns] if isinstance(columns, Mapping) else columns)
+    if isinstance(destination, str | os.PathLike):
+        with replacing(destination) as path, path.open("w", encoding="utf-8", newline="") as stream:
+            _write(stream, tables)
+    else:
+        _write(destination, tables)
+
+
+def _table(columns: Columns) -> list[Column]:
     table = [
         Column(str(name), to_cells(values, name, keep_padding=True))
         for name, values in columns.items()
     ]
     if len({len(column.cells) for column in table}) != 1:
         raise InputError("a CSV file needs at least one column, and all of the same length")
-    if isinstance(destination, str | os.PathLike):
-        with replacing(destination) as path, path.open("w", encoding="utf-8", newline="") as stream:
-            _write(stream, table)
-    else:
-        _write(destination, table)
+    return table
 
 
-def _write(stream: TextIO, table: list[Column]) -> None:
-    csv.writer(stream, lineterminator="\n").writerow(_inert(column.name) for column in table)
+def _write(stream: TextIO, tables: Iterable[list[Column]]) -> None:
+    for index, table in enumerate(tables):
+        if not index:
+            csv.writer(stream, lineterminator="\n").writerow(_inert(c.name) for c in table)
+        _write_rows(stream, table)
+
+
+def _write_rows(stream: TextIO, table: list[Column]) -> None:
     step = max(256, BLOCK_CELLS // len(table))
     blocks = (slice(start, start + step) for start in range(0, len(table[0].cells), step))
     with ThreadPoolExecutor(THREADS) as pool:

@@ -36,7 +36,7 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
         on_means = ScaledNormal(centre, np.full(k, strength))
     elif setting.stated("mean_precision") is None:
         unshared = Covariances((k, d // layout.b, layout.b, layout.b), k, d)
-        covariance = _matrix(setting, "mean_covariance", spread, unshared)
+        covariance = stated_matrix(setting, "mean_covariance", spread, unshared)
         on_means = Normal(centre, invert(_blocks(covariance, unshared)))
     else:
         raise InputError(
@@ -49,7 +49,7 @@ def declare(setting: Setting, matrices: str, layout: Covariances) -> dict[str, B
     rows = b if setting.stated("scale") is None else 1
     freedom = setting.hyperparameter("degrees_of_freedom", b + 1 + rows, above=b - 1)
     scale = _blocks(
-        _matrix(setting, "scale", np.maximum(freedom - b - 1, 1) * expected, layout), layout
+        stated_matrix(setting, "scale", np.maximum(freedom - b - 1, 1) * expected, layout), layout
     )
     on_matrices = InverseWishart(np.full(layout.shape[:2], freedom), scale)
     return setting.block(
@@ -90,7 +90,7 @@ def _project(matrix: Array, layout: Covariances) -> Array:
     return projected
 
 
-def _matrix(setting: Setting, key: str, default: Array, layout: Covariances) -> Array:
+def stated_matrix(setting: Setting, key: str, default: Array, layout: Covariances) -> Array:
     """A hyperparameter stated as a d × d matrix, its diagonal, or one number for all of that."""
     stated, d = setting.stated(key), layout.d
     if stated is None:

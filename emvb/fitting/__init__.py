@@ -42,15 +42,19 @@ def fit(
         labels: Each row's component where it is known, likewise.
         threads: How many to use; by default, all. The result does not depend on it.
         options: `seed`, `restarts`, `max_iter`, `tol`, `stop`, `accelerate`, `init`, `trace`,
-            `grow`, `budget`, `draws`, `tune` and `chains`, as described in `Options`.
+            `grow`, `budget`, `draws`, `tune`, `chains`, `batch` and `checkpoint`,
+            as described in `Options`.
 
     Anything in the result's `notes` that needs attention is also issued as an `EmvbWarning`.
+    Ctrl-C raises `Interrupted`, which holds the best state so far.
     """
     require_keywords(options, [field.name for field in fields(Options)])
     settings = Options(**options)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
-    problem = Problem.of(model, data, threads, **roles)
+    problem = Problem.of(model, data, threads, stream=True, **roles)
     result = solve(problem, method, settings)
+    if settings.checkpoint is not None:
+        result.save(settings.checkpoint)
     for note in result.notes:
         if note != checks.missing_note(problem):
             warnings.warn(note, EmvbWarning, stacklevel=2)

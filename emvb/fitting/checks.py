@@ -1,6 +1,7 @@
 """What is checked before any fit, and pointed out after it."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -29,26 +30,30 @@ def require_enough_rows(problem: Problem, method: Method) -> None:
     )
     if method.role is not Role.MAXIMUM or not learned or problem.model.sequential:
         return
-    if (distinct := _distinct_rows(problem.condensed, k)) < k:
+    seen = _distinct_rows(problem.condensed.glimpse, k)
+    if len(seen) < k:
+        seen = seen.union(*problem.condensed.map(partial(_distinct_rows, enough=k)))
+    if (distinct := len(seen)) < k:
         raise InputError(
             f"k is {k}, but the data have only {distinct} distinct row(s), so some component would "
             "be empty, duplicate or collapsed; lower k, or use vb"
         )
 
 
-def _distinct_rows(data: Data, enough: int) -> int:
-    """The number of distinct rows, counted no further than needed."""
+def _distinct_rows(data: Data, enough: int) -> set[bytes]:
+    """The distinct rows, sought no further than needed."""
     seen: set[bytes] = set()
     start, size = 0, 2 * enough
     while len(seen) < enough and start < len(data):
         rows = np.ascontiguousarray(data.values[start : start + size], dtype=float) + 0.0
         seen.update(np.unique(rows.view(f"V{rows[0].nbytes}")).tolist())
         start, size = start + size, min(4 * size, 2**16)
-    return len(seen)
+    return seen
 
 
 def missing_note(problem: Problem) -> str | None:
-    count = problem.data.missing_as_given
+    # A model that conditions on some columns leaves incomplete rows out, with a note of its own.
+    count = problem.data.missing_as_given * ("formula" not in problem.model.arguments())
     return f"{count:,} missing cell(s) were integrated out" if count else None
 
 
@@ -56,7 +61,7 @@ def notes(problem: Problem, fit: Fit) -> Iterator[str]:
     """Findings about a fit that its status does not show."""
     if note := missing_note(problem):
         yield note
-    yield from fit.joint.remarks(fit.predictor, problem.condensed)
+    yield from fit.joint.remarks(fit.predictor, problem.condensed.glimpse)
     if isinstance(fit.joint, LabelJoint):
         yield from _about_components(problem, fit, fit.joint)
 
@@ -92,7 +97,7 @@ def _listed(pairs: list[tuple[int, int]]) -> str:
 
 def _likeness(problem: Problem, fit: Fit, joint: LabelJoint) -> list[tuple[float, tuple[int, int]]]:
     """Pairs of components in use, nearest first, by the gap between their log-densities."""
-    data, family = problem.condensed, joint.family
+    data, family = problem.condensed.glimpse, joint.family
     rows = Data(data.values[:: 1 + len(data) // max(_WITNESSES, 10 * joint.k)], data.columns)
     potential, sweep = family.potential(fit.predictor.centre), Sweep(fit.joint, rows, 1)
     tables = sweep.map(

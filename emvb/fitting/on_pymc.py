@@ -7,8 +7,9 @@ import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.errors import InputError
+from emvb.fitting.optima import adopted, ascent_for, find_optimum, initial_beliefs
 from emvb.fitting.options import Options
-from emvb.fitting.own_loop import adopted, ascent_for, describe, find_optimum, initial_beliefs
+from emvb.fitting.own_loop import describe
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import Effort, GaussianQ, estimate_elbo, laplace, optimise
@@ -27,8 +28,8 @@ _CHEAP_FULL_RANK = 40
 
 
 def run(problem: Problem, method: Method, options: Options) -> Fit:
-    if options.trace or options.grow:
-        raise InputError(f"trace and grow belong to emvb's own loop, not to {method.name}")
+    if options.trace or options.grow or options.batch:
+        raise InputError(f"trace, grow and batch belong to emvb's own loop, not to {method.name}")
     starts, points = _starts(problem, options), problem.joint().named(Role.MAXIMUM)
     values = public_values(
         problem.joint().blocks, {n: Point(b.typical) for n, b in starts[0].items()}
@@ -40,7 +41,8 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
     solver = {"nuts": _nuts, "stock-advi": _stock}.get(method.name, _advi)
     found = solver(held, centres, method, options, rng)
     draws = found.pop("draws")
-    draws = held.joint().canonical(draws)
+    pivot = density.points((found["q"].mean if "q" in found else centres[0])[None])
+    draws = density.joint.nearest(draws, density.joint.canonical(pivot))
     order = held.joint().order(
         {name: Point(d.mean.mean(axis=0)[None]) for name, d in draws.items()}
     )
@@ -70,7 +72,9 @@ def _starts(problem: Problem, options: Options) -> list[Beliefs]:
     stopping = replace(options, max_iter=1000, tol=1e-4, stop="gain").stopping(problem.data.n)
     ascents = [ascent_for(plain, method) for method in usable]
     optima = [(ascent, find_optimum(ascent, stopping, options)) for ascent in ascents]
-    sound = [pair for pair in optima if pair[1].status in (CONVERGED, MAX_ITER)] or optima[:1]
+    sound = [pair for pair in optima if pair[1].status in (CONVERGED, MAX_ITER)]
+    if not sound:  # As when a hierarchical prior has an unbounded mode.
+        return [adopted(problem, ascents[0], optima[0][1].start)]
     return [adopted(problem, ascent, optimum.beliefs) for ascent, optimum in sound]
 
 
@@ -164,7 +168,8 @@ def _nuts(
     u, stats = sample(
         density, q, options.draws // options.chains, options.tune, options.chains, rng
     )
-    draws, pivot = (density.joint.canonical(density.points(each)) for each in (u, q.mean[None]))
+    pivot = density.joint.canonical(density.points(q.mean[None]))
+    draws = density.joint.nearest(density.points(u), pivot)
     orders = Matcher(density.sweep, pivot).align(draws)
     draws = permuted(density.blocks, draws, orders)
     reported = density.joint.report(draws)

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from emvb.arrays import Rng
-from emvb.errors import InputError, require_count
+from emvb.errors import InputError, require_count, require_path
 from emvb.inference.loop import Stopping
 from emvb.methods import Method
 from emvb.priors import Role
+from emvb.protocols import DRAWS
 from emvb.results import Fit
 
 if TYPE_CHECKING:
@@ -39,6 +41,9 @@ class Options:
         draws: How many draws ADVI keeps, or NUTS takes in all its chains together.
         tune, chains: NUTS's warm-up steps for each chain, and its number of chains.
         verify: Whether ADVI and NUTS first confirm their density against the PyMC model's.
+        batch: The rows in each step of online EM or stochastic VB, in place of full passes.
+            `max_iter` is then 200, and `tol` is 1e-4 nats for each observation.
+        checkpoint: A file in which the best state is saved every ten seconds, and at the end.
     """
 
     seed: int | None = 0
@@ -55,12 +60,18 @@ class Options:
     tune: int = 500
     chains: int = 4
     verify: bool = True
+    batch: int | None = None
+    checkpoint: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         seed = np.random.SeedSequence().generate_state(1)[0] if self.seed is None else self.seed
         object.__setattr__(self, "seed", require_count("seed", seed, least=0))
         if self.restarts is not None:
             require_count("restarts", self.restarts, most=10_000)
+        if self.batch is not None:
+            require_count("batch", self.batch, least=10)
+        if self.checkpoint is not None:
+            require_path(self.checkpoint)
         require_count("chains", self.chains, most=64)
         require_count("draws", self.draws, least=4 * self.chains, most=1_000_000)
         require_count("tune", self.tune, least=0)
@@ -83,7 +94,10 @@ class Options:
             not (method.is_bayesian or method.approximates_e_step),
             method.role is Role.POSTERIOR,
         )
-        return replace(self, trace=self.trace and trace, grow=self.grow and grow)
+        batch = None if method.role is None or method.q == DRAWS else self.batch
+        return replace(
+            self, trace=self.trace and trace, grow=self.grow and grow, batch=batch, checkpoint=None
+        )
 
     def advi_effort(self) -> "Effort":
         from emvb.inference.gaussian_q import Effort

@@ -5,31 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from emvb.errors import InputError
+from emvb.errors import InputError, Interrupted
+from emvb.fitting import drawing
+from emvb.fitting.optima import ascent_for, find_optimum
 from emvb.fitting.options import Options
-from emvb.inference import monte_carlo
+from emvb.inference import online
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, RUNNING, Runs, Stopping
-from emvb.inference.race import AGREEMENT
-from emvb.inference.search import Optimum, climb, search
-from emvb.inference.starts import Starts
+from emvb.inference.search import Optimum
 from emvb.inference.states import States
-from emvb.joint import Joint
-from emvb.methods import METHODS, Method, family_of, target_of
+from emvb.inference.watch import Watch
+from emvb.methods import Method, target_of
 from emvb.models import KMeans
 from emvb.models.labels import LabelJoint
-from emvb.priors import Beliefs, Point, Role
-from emvb.priors.block import guesses, off_the_edge, public_values, read_points
-from emvb.priors.distribution import reveal
-from emvb.priors.supports import Covariance
+from emvb.priors import Beliefs, Role
+from emvb.priors.block import permuted, public_values
 from emvb.problem import Problem
 from emvb.protocols import DRAWS, EXACT, MODE, Q
 from emvb.results import Fit, Objective
 from emvb.stepwise import EM, HalfStep
-
-#: Monte Carlo EM stops within about this many nats of the maximum, for each ten parameters.
-MONTE_CARLO_TOL = 0.01
-_BLUR = 0.1
 
 
 def run(problem: Problem, method: Method, options: Options) -> Fit:
@@ -41,12 +35,24 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
             "with a label for each row"
         )
     stepwise = EM(problem, method=method.name) if options.trace else None
-    stopping = stopping_for(problem, method, options)
-    if method.q == DRAWS:
-        best = _by_draws(problem, ascent, options)
+    if options.batch and (options.trace or method.q == DRAWS):
+        raise InputError("batch makes each step random, so it cannot go with trace or mcem")
+
+    def save(watch: Watch) -> None:
+        _unfinished(problem, method, options, watch).save(options.checkpoint or "")
+
+    watch = Watch(save if options.checkpoint else None)
+    stopping = replace(stopping_for(problem, method, options), watch=watch)
+    try:
+        best = _optimise(problem, ascent, stopping, options)
+    except KeyboardInterrupt:
+        if watch.best is None:
+            raise
+        if watch.save:
+            save(watch)
+        raise Interrupted(_unfinished(problem, method, options, watch)) from None
+    if best.draws:
         ascent = replace(ascent, q=Q(DRAWS, best.draws, options.seed or 0))
-    else:
-        best = find_optimum(ascent, stopping, options)
 
     figures: dict[str, Any] = {}
     if method.kind == "lower bound" and method.q != MODE:
@@ -75,38 +81,41 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
     )
 
 
-def ascent_for(problem: Problem, method: Method) -> Ascent:
-    return Ascent(problem.sweep(method.role or Role.MODE), Q(family_of(method, problem) or EXACT))
+def _optimise(problem: Problem, ascent: Ascent, stopping: Stopping, options: Options) -> Optimum:
+    if ascent.q.family == DRAWS:
+        return drawing.climb(problem, ascent, stopping, options)
+    if options.batch is None or options.batch >= len(ascent.sweep.data):
+        return find_optimum(ascent, stopping, options)
+
+    def first(on_a_batch: Ascent) -> Optimum:
+        rough = Stopping(100, online.TOL * problem.data.n / 100)
+        return find_optimum(on_a_batch, rough, options)
+
+    steps = online.STEPS if options.max_iter is None else options.max_iter
+    limits = replace(
+        stopping, max_iter=steps, tol=online.TOL if options.tol is None else options.tol
+    )
+    return online.fit(ascent, first, options.batch, limits, options.rng())
 
 
-def _by_draws(problem: Problem, ascent: Ascent, options: Options) -> Optimum:
-    """Monte Carlo EM cannot rank starts, so the cheapest deterministic bound chooses its one."""
-    rng, joint = options.rng(), ascent.sweep.joint
-    guides = [name for name in ("vem", "hard-em") if family_of(METHODS[name], problem)]
-    if options.init is not None:
-        start = initial_beliefs(ascent, options.init)
-    else:
-        states = States(replace(ascent, q=Q(DRAWS, 1)))
-        start = states.unpack(Starts.of(states, rng).fresh(1))
-        if guides and options.restarts != 1:
-            guide = ascent_for(problem, METHODS[guides[0]])
-            found = find_optimum(guide, Stopping(200, 1e-2), options)
-            if found.status in (CONVERGED, MAX_ITER):
-                start = _blurred(joint, found.beliefs, start)
-    tol = MONTE_CARLO_TOL * max(1, joint.size / 10) if options.tol is None else options.tol
-    stopping = replace(options, tol=tol).stopping(problem.data.n)
-    work = 1e9 * options.budget if options.max_iter is None else np.inf
-    return monte_carlo.climb(ascent, start, stopping, work, rng)
-
-
-def _blurred(joint: Joint, found: Beliefs, rough: Beliefs) -> Beliefs:
-    """A bound's optimum may put a variance or a probability at 0, which EM would never leave."""
-    moved = dict(found)
-    for name in joint.free:
-        support, value = joint.blocks[name].support, found[name].mean
-        if support.limits[0] > -np.inf or isinstance(support, Covariance):
-            moved[name] = Point(value + _BLUR * (rough[name].mean - value))
-    return off_the_edge(joint.blocks, moved)
+def _unfinished(problem: Problem, method: Method, options: Options, watch: Watch) -> Fit:
+    """The watch's best state as a fit, at the cost of no pass over the data."""
+    assert watch.best is not None
+    (states, state, value, iterations), joint = watch.best, problem.joint(method.role or Role.MODE)
+    beliefs = joint.canonical(states.unpack(state[None]))
+    on_all_rows = states.sweep.data is problem.condensed and not np.isnan(value)
+    target = target_of(method, joint.named(Role.MAXIMUM))
+    return Fit(
+        **describe(problem, method, options),
+        q_family=states.ascent.q.family,
+        status=MAX_ITER,
+        iterations=int(iterations),
+        objective=Objective(float(value) if on_all_rows else None, target, method.kind),
+        counts=np.full(joint.k, np.nan),
+        history=np.empty((0, 2)),
+        beliefs=permuted(joint.blocks, beliefs, joint.order(beliefs)),
+        notes=("this fit was interrupted; pass it as `init` to continue",),
+    )
 
 
 def stopping_for(problem: Problem, method: Method, options: Options) -> Stopping:
@@ -114,7 +123,8 @@ def stopping_for(problem: Problem, method: Method, options: Options) -> Stopping
     stopping, joint = options.stopping(problem.data.n), problem.joint(method.role or Role.MODE)
     if method.q == MODE and isinstance(joint, LabelJoint):
         return replace(
-            stopping, accelerate=stopping.accelerate and not joint.is_conjugate(problem.data)
+            stopping,
+            accelerate=stopping.accelerate and not joint.is_conjugate(problem.data.glimpse),
         )
     return stopping
 
@@ -134,59 +144,6 @@ def describe(problem: Problem, method: Method, options: Options) -> dict[str, An
         "label_names": data.label_names,
         "problem": problem,
     }
-
-
-def find_optimum(ascent: Ascent, stopping: Stopping, options: Options) -> Optimum:
-    """Climb from `init`, search from fresh starts, or both and keep the better."""
-    restarts, found = options.restarts, []
-    if options.init is not None:
-        found.append(climb(ascent, initial_beliefs(ascent, options.init), stopping))
-        restarts = (restarts or 1) - 1
-    if restarts != 0:
-        found.append(search(ascent, stopping, restarts, options.rng(), grow=options.grow))
-    best = max(found, key=lambda optimum: (optimum.status in (CONVERGED, MAX_ITER), optimum.value))
-    if len(found) > 1:
-        tallies = [optimum.tally for optimum in found]
-        agreed = sum(o.tally.agreed for o in found if abs(o.value - best.value) < AGREEMENT)
-        tried, lost = sum(t.tried for t in tallies), sum(t.degenerate for t in tallies)
-        best = replace(best, tally=replace(best.tally, tried=tried, agreed=agreed, degenerate=lost))
-    held = any(block.role is Role.FIXED for block in ascent.sweep.joint.blocks.values())
-    if (held or options.init is not None) and reveal(np.array(best.value)) < best.value:
-        raise InputError(
-            "some rows have probability 0 under every component that they could come from; look "
-            "for a 0 in `fixed` or `init` that the data or the known labels contradict"
-        )
-    return best
-
-
-def initial_beliefs(ascent: Ascent, init: Any) -> Beliefs:
-    """A previous fit's own beliefs if they are of the right kind, and otherwise points."""
-    blocks, columns = ascent.sweep.joint.blocks, ascent.sweep.data.columns
-    if not isinstance(init, Fit):
-        return read_points(blocks, init, ascent.sweep.joint.quantities)
-    if init.columns != columns and set(init.columns) == set(columns):
-        raise InputError(f"init has the columns in another order: {', '.join(init.columns)}")
-    if init.joint.k != (k := ascent.sweep.joint.k):
-        raise InputError(f"init has {init.joint.k} component(s), but the model has {k}")
-    centre = public_values(init.joint.blocks, init.predictor.centre)
-    given = {name: values[0] for name, values in centre.items()}
-    points = read_points(blocks, given, ascent.sweep.joint.quantities)
-    fixed = {
-        name: point for name, point in guesses(blocks).items() if blocks[name].role is Role.FIXED
-    }
-    own = init.beliefs | fixed
-    return (
-        own if METHODS[init.method].role is Role.POSTERIOR and States(ascent).fits(own) else points
-    )
-
-
-def adopted(problem: Problem, ascent: Ascent, beliefs: Beliefs) -> Beliefs:
-    """For a lifted problem, the beliefs with a value for each latent variable."""
-    if not problem.lifted:
-        return beliefs
-    known = beliefs | ascent.sweep.latents(beliefs, ascent.q)
-    centres = problem.joint().adopt({name: belief.typical for name, belief in known.items()})
-    return {name: Point(value) for name, value in centres.items()}
 
 
 def _inertia(ascent: Ascent, beliefs: Beliefs) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.inference.em import Ascent
 from emvb.inference.sweep import Sweep
-from emvb.priors import Beliefs, Point, Role, ScaledNormal
+from emvb.priors import Beliefs, MatrixNormal, Point, Role, ScaledNormal
 from emvb.priors.block import batch_size, guesses, parents_first, permuted
 from emvb.priors.supports import flatten
 
@@ -113,7 +113,7 @@ class Density:
         points, steps = self.points(centre[None]), np.empty(self.size)
         for name, slot in self.slots.items():
             block = self.blocks[name]
-            scaled = isinstance(block.prior, ScaledNormal)
+            scaled = isinstance(block.prior, ScaledNormal | MatrixNormal)
             unit = np.sqrt(block.column_variances(points)) if scaled else block.unit
             steps[slot] = block.support.steps(points[name].mean, unit)[0]
         return steps

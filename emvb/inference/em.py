@@ -45,7 +45,7 @@ class Ascent:
     @cached_property
     def work(self) -> float:
         """Roughly the nanoseconds that one E-step takes."""
-        return self.sweep.joint.work(self.sweep.data, self.q)
+        return self.sweep.work_under(self.q)
 
     def e_step(self, beliefs: Beliefs, memory: Array | None = None) -> Expectation:
         """q(z) ∝ exp E[ln p(x, z | θ)]. F is then its log normaliser, less the penalties."""

@@ -58,14 +58,13 @@ def information(density: Density, beliefs: Beliefs) -> Information:
 
     # Axes in which the complete information is the identity and the observed is diagonal.
     sizes, axes = np.linalg.eigh(np.nan_to_num(complete))
-    informed = sizes > 1e-12 * sizes.max(initial=0)
+    informed = sizes > 1e-15 * sizes.max(initial=0)
     whitening = axes[:, informed] / np.sqrt(sizes[informed])
     shares, rotation = np.linalg.eigh(whitening.T @ np.nan_to_num(observed) @ whitening)
-    directions, blind, flat = (
-        basis @ whitening @ rotation,
-        basis @ axes[:, ~informed],
-        shares < _FLAT,
-    )
+    directions, blind = basis @ whitening @ rotation, basis @ axes[:, ~informed]
+    # Next to a noise variance of 0, complete information is huge, and any share of it looks small.
+    lengths = ((whitening @ rotation) ** 2).sum(axis=0)
+    flat = (shares < _FLAT) & (shares < 1e-4 * density.sweep.data.n * lengths)
 
     errors, fractions, boundary = {}, {}, {}
     for name, slopes in _slopes(density, centre).items():
@@ -73,7 +72,7 @@ def information(density: Density, beliefs: Beliefs) -> Information:
         variance = loadings[:, ~flat] @ (1 / shares[~flat])
         unknown = loadings[:, flat].sum(axis=1) > 1e-4 * loadings.sum(axis=1)
         unknown |= ((slopes @ blind) ** 2).sum(axis=1) > 1e-6 * inside
-        if name in density.joint.derived:
+        if name in density.joint.derived or blocks[name].support.mixes:
             # It is on the edge if nothing moves it but entries that are.
             stuck = inside < 1e-6 * ((slopes * density.steps(centre)) ** 2).sum(axis=1)
         else:

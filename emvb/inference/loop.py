@@ -10,6 +10,7 @@ from emvb.arrays import Array
 from emvb.errors import InputError, require_count
 from emvb.inference.acceleration import Extrapolator
 from emvb.inference.states import States
+from emvb.inference.watch import Watch
 from emvb.joint import Joint
 
 RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
@@ -35,12 +36,14 @@ class Stopping:
         stop: "gain" compares it with the projected remaining rise in F, in nats, and "parameters"
             with the length of one step, in units of the data's spread.
         accelerate: Whether to extrapolate.
+        watch: What is told of the best state after each step.
     """
 
     max_iter: int
     tol: float
     stop: str = "gain"
     accelerate: bool = True
+    watch: Watch | None = None
 
     def __post_init__(self) -> None:
         require_count("max_iter", self.max_iter, least=0)
@@ -88,6 +91,11 @@ class Runs:
                 self._extrapolate(runs[going], before[going])
         self.progress[runs] = self.value[runs] - value
         self._enforce_limit(runs)
+        if watch := self.stopping.watch:
+            # A run that is still climbing may be collapsing, so a finished one is preferred.
+            sound = self.status == (CONVERGED if CONVERGED in self.status else RUNNING)
+            best = int(np.argmax(values := np.where(sound, self.value, -np.inf)))
+            watch.offer(self.states, self.state[best], values[best], self.iterations[best])
 
     def complete(self) -> None:
         while len(runs := np.flatnonzero(self.status == RUNNING)):

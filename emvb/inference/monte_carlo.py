@@ -54,6 +54,8 @@ def climb(ascent: Ascent, start: Beliefs, stopping: Stopping, work: float, rng: 
         window.append((slope, following - theta, following))
         theta, counts = following.mean(axis=0)[None], expectation.counts.mean(axis=0)[None]
         history.append((len(history) + 1, float(expectation.value.mean())))
+        if stopping.watch:
+            stopping.watch.offer(states, theta[0], np.nan, len(history))
         work -= REPLICATES * ascent.work
         if len(window) < WINDOW:
             continue

@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment
 from emvb.arrays import Array
 from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs
-from emvb.priors.block import batch_size, take
+from emvb.priors.block import batch_size, by_component, take
 
 _ROWS = 500
 
@@ -17,7 +17,7 @@ class Matcher:
     def __init__(self, sweep: Sweep, reference: Beliefs) -> None:
         self._joint, data = sweep.joint, sweep.data
         if self._joint.has_labels and len(data) > 2 * _ROWS:
-            data = self._joint.subsample(data, _ROWS, np.random.default_rng(0))
+            data = data.subsample(self._joint.subsample, _ROWS, np.random.default_rng(0))
         self._rows = Sweep(self._joint, data, sweep.threads) if data is not sweep.data else sweep
         self._weights = data.frequencies() if self._joint.has_labels else 1.0
         self._target = self._claims(reference)[0] / self._weights
@@ -26,13 +26,13 @@ class Matcher:
         """(batch, k, anything) what tells components apart: their rows, or else their values."""
         if self._joint.has_labels:
             return np.nan_to_num(self._rows.marginals(points))
-        shape = batch_size(points), self._joint.k, -1
+        k, blocks = self._joint.k, self._joint.blocks
         own = [
-            ((points[name].typical - block.guess) / block.unit).reshape(shape)
-            for name, block in self._joint.blocks.items()
-            if block.dims[:1] == ("component",) and name in points and self._joint.k > 1
+            by_component(block.dims, (points[name].typical - block.guess) / block.unit, k)
+            for name, block in blocks.items()
+            if name in points
         ]
-        return np.nan_to_num(np.concatenate([np.zeros((*shape[:2], 1)), *own], axis=2))
+        return np.nan_to_num(np.concatenate([np.zeros((batch_size(points), k, 1)), *own], axis=2))
 
     def _best(self, claims: Array) -> Array:
         overlaps, orders = self._target @ claims.mT, np.empty(claims.shape[:2], dtype=np.intp)

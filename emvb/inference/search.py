@@ -22,6 +22,7 @@ SEARCH_ROWS = 10_000
 
 _FINALISTS = 2
 _STRANGERS = 200
+_WIDER = 20
 #: Past this many nanoseconds for one E-step, there are fewer starts and moves.
 _COSTLY = 3e6
 
@@ -85,7 +86,7 @@ def search(
     rows = max(SEARCH_ROWS, joint.k * max(200, 20 * len(data.columns)))
 
     def sampled(favoured: Array | None = None, inflated: bool = False) -> States:
-        sample = joint.subsample(data, rows, rng, favoured)
+        sample = data.subsample(joint.subsample, rows, rng, favoured)
         if inflated:
             sample = replace(sample, weights=sample.frequencies() * data.n / sample.n)
         return States(replace(ascent, sweep=Sweep(joint, sample, ascent.sweep.threads)))
@@ -96,6 +97,7 @@ def search(
     alone = (restarts or joint.restarts) == 1
     # A model with one optimum starts on all its rows, since a sample would gain it nothing.
     is_large = len(data) > 1.5 * rows and (joint.has_labels or not alone)
+    is_large |= data.glimpse is not data
     starts = Starts.of(sampled() if is_large else whole, rng)
     if alone and not grow:
         first = starts.fresh(1)
@@ -105,7 +107,8 @@ def search(
     opening, best, accepted = _explore(starts, stopping, restarts, grow)
     if starts.states is not whole and standings(best).max() == -np.inf:
         # What collapses on a sample need not do so on all the rows.
-        starts = Starts.of(whole, rng)
+        rows *= _WIDER
+        starts = Starts.of(whole if data.glimpse is data else sampled(), rng)
         opening, best, accepted = _explore(starts, stopping, restarts, grow)
     if starts.states is whole:
         return _optimum(best, _tally(opening, best, accepted))
@@ -160,7 +163,11 @@ def _strangers(states: States, state: Array) -> Array:
     def worst(shard: Shard) -> tuple[Array, Array, float]:
         scores = infer(shard).normalisers[0, : shard.size]
         rows = np.argpartition(scores, min(_STRANGERS, shard.size - 1))[:_STRANGERS]
-        return rows + shard.span.rows.start, scores[rows], np.quantile(scores[:2000], 0.01)
+        return (
+            rows + shard.origin + shard.span.rows.start,
+            scores[rows],
+            np.quantile(scores[:2000], 0.01),
+        )
 
     rows, scores, lows = zip(*states.sweep.map(worst), strict=True)
     score, index = np.concatenate(scores), np.concatenate(rows)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, cached_property, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 
 from emvb.arrays import Array
 from emvb.data import Data
+from emvb.data.partitioned import Partitioned
 from emvb.joint import Joint
 from emvb.kernels.simd import LANES
 from emvb.priors import Beliefs, Moments
@@ -33,9 +35,15 @@ class Sweep:
     """A model and the data that it passes over. Encoded shards are kept if `keep` and they fit."""
 
     def __init__(
-        self, joint: Joint, data: Data, threads: int | None = None, *, keep: bool = True
+        self,
+        joint: Joint,
+        data: Data,
+        threads: int | None = None,
+        *,
+        keep: bool = True,
+        origin: int = 0,
     ) -> None:
-        self.joint, self.data = joint, data
+        self.joint, self.data, self._origin = joint, data, origin
         self.threads = threads or available_threads()
         widest = max(joint.scratch, joint.width)
         self.spans = joint.spans(data, max(32, SHARD_CELLS // widest // LANES) * LANES)
@@ -47,14 +55,22 @@ class Sweep:
         self._shards: dict[int, Shard] = {}
         self._slots: dict[str, dict[int, slice]] = {}
 
+    @staticmethod
+    def of(joint: Joint, data: Data, threads: int | None = None) -> "Sweep":
+        return (Streamed if isinstance(data, Partitioned) else Sweep)(joint, data, threads)
+
     @cached_property
     def work(self) -> float:
         """Roughly the nanoseconds that one exact E-step takes."""
-        return self.joint.work(self.data)
+        return self.work_under(EXACT_Q)
+
+    def work_under(self, q: Q) -> float:
+        return self.joint.work(rows := self.data.glimpse, q) * len(self.data) / len(rows)
 
     def _shard(self, index: int) -> Shard:
         if (shard := self._shards.get(index)) is None:
             shard = self.joint.shard(self.data, self.spans[index])
+            shard = shard._replace(origin=self._origin) if self._origin else shard
             if self._keep:
                 self._shards[index] = shard
         return shard
@@ -147,6 +163,51 @@ class Sweep:
         window = 32 * self.threads
         for start in range(0, len(items), window):
             yield from pool.map(quiet, items[start : start + window])
+
+
+class Streamed(Sweep):
+    """A sweep over parts, each with a sweep of its own where it lives. Only results travel.
+
+    No memory is kept between local steps, since it would grow with the rows.
+    """
+
+    def __init__(self, joint: Joint, data: Any, threads: int | None = None) -> None:
+        super().__init__(joint, data.glimpse, threads, keep=False)
+        self.data, self._parts, self._starts = data, data.parts, data.starts
+
+    def _each[T](self, job: Callable[[Sweep], T]) -> Iterator[T]:
+        joint, threads = self.joint, 1 if self._parts.is_remote else self.threads
+
+        def visit(part: Data, origin: int) -> T:
+            return job(Sweep(joint, part, threads, keep=False, origin=origin))
+
+        return self._parts.map(visit, self._starts)
+
+    def map[T](self, function: Callable[[Shard], T]) -> Iterator[T]:
+        return chain.from_iterable(self._each(lambda sweep: list(sweep.map(function))))
+
+    def total(self, function: Callable[[Shard], Any]) -> Any:
+        return reduce(add, self._each(lambda sweep: sweep.total(function)))
+
+    def _memory_slots(self, q: Q) -> dict[int, slice]:
+        return {}
+
+    def local(
+        self, beliefs: Beliefs, q: Q = EXACT_Q, memory: Array | None = None
+    ) -> Callable[[Shard], Local]:
+        joint, step, batch = self.joint, self.joint.local_step(beliefs, q), batch_size(beliefs)
+
+        def afresh(shard: Shard) -> Local:
+            return step(shard._replace(memory=np.full((batch, joint.memory(shard, q)), np.nan)))
+
+        return step if q == EXACT_Q else afresh
+
+    def in_pieces(
+        self, function: Callable[[Array], tuple[Array, ...]], batch: Array
+    ) -> tuple[Array, ...]:
+        """Reading the parts is worth sharing among more members than fit in the cache."""
+        pieces = [batch[i : i + 4 * self.piece] for i in range(0, len(batch), 4 * self.piece)]
+        return tuple(map(np.concatenate, zip(*map(function, pieces), strict=True)))
 
 
 def add(left: Any, right: Any) -> Any:

@@ -125,6 +125,16 @@ class Model:
         like = profile.columns, profile.levels
         return as_data(source, like=like, sequences=self.sequential, **roles)
 
+    def unit_columns(self, roles: Mapping[str, Any]) -> tuple[str, ...] | None:
+        """How a source is cut into parts: anywhere (), where a column changes, or nowhere."""
+        if self.layout.unit == "row":
+            return ()
+        return (roles["sequence"],) if "sequence" in roles else None
+
+    def read_part(self, source: Any, profile: Profile, **roles: Any) -> Data:
+        """Some whole units of the training data, with the columns and levels of them all."""
+        return self.layout.prepare(self.read_new(source, profile, **roles))
+
     def prepare(self, data: Data) -> Data:
         """Training data without whatever carries no information."""
         return self.layout.prepare(data)

@@ -176,7 +176,7 @@ def confirm_density(problem: Problem, u: Array) -> None:
     """Check, on the first rows, that the core's fast density is the PyMC model's at each u."""
     if problem in _confirmed:
         return
-    joint, data = problem.joint(), problem.data
+    joint, data = problem.joint(), problem.data.glimpse
     size = min(len(data), _CONFIRMED_ROWS)
     lengths = np.diff(np.unique(np.minimum(edges_of(data), size)))
     head = data.take(slice(size), None if data.lengths is None else lengths)

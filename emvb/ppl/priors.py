@@ -20,6 +20,10 @@ def declare(name: str, block: Block, parent: Any) -> Any:
     support = block.support
     if block.role is Role.FIXED or not support.size:
         return pt.as_tensor(block.guess[0])
+    if support.mixes:
+        variable = _variable(block.prior, f"{name}_standardised", block, parent)
+        pm.Deterministic(name, support.publish(variable[None])[0], dims=block.dims)
+        return variable
     variable = _variable(block.prior, name, block, parent)
     if isinstance(support, Covariance):
         pm.Deterministic(name, variable[0, 0], dims=block.dims)
@@ -94,6 +98,12 @@ def _(prior: priors.ScaledNormal, name: str, block: Block, parent: Any) -> Any:
 @_variable.register
 def _(prior: priors.Normal, name: str, block: Block, parent: Any) -> Any:
     return _normal(name, block, prior.mean, pt.as_tensor(invert(prior.precision)))
+
+
+@_variable.register
+def _(prior: priors.MatrixNormal, name: str, block: Block, parent: Any) -> Any:
+    rows, columns = np.linalg.cholesky(invert(prior.gram)), pt.linalg.cholesky(parent[0, 0])
+    return pm.MatrixNormal(name, prior.mean, rowchol=rows, colchol=columns, dims=block.dims)
 
 
 def _normal(name: str, block: Block, mean: Array, blocks: Any) -> Any:

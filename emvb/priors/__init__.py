@@ -5,6 +5,7 @@ from emvb.priors.dirichlet import Beta, Dirichlet
 from emvb.priors.distribution import IMPOSSIBLE, Curve, Distribution, Moments, Point
 from emvb.priors.gamma import Gamma, InverseGamma
 from emvb.priors.hierarchical import GivenCovariance, GivenPrecisions
+from emvb.priors.matrix_normal import MatrixNormal
 from emvb.priors.normal import Normal, ScaledNormal, WarpedNormal
 from emvb.priors.wishart import InverseWishart
 
@@ -21,6 +22,7 @@ __all__ = [
     "GivenPrecisions",
     "InverseGamma",
     "InverseWishart",
+    "MatrixNormal",
     "Moments",
     "Normal",
     "Point",

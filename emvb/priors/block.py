@@ -13,6 +13,7 @@ from emvb.errors import InputError
 from emvb.kernels.linalg import diagonal
 from emvb.priors.distribution import Point
 from emvb.priors.hierarchical import Child
+from emvb.priors.matrix_normal import MatrixNormal
 from emvb.priors.normal import ScaledNormal
 from emvb.priors.supports import Covariances, Support, flatten
 
@@ -98,7 +99,7 @@ class Block:
 
     def variance(self, belief: Any, beliefs: Beliefs) -> Array:
         """The marginal variance of each entry."""
-        if isinstance(belief, ScaledNormal):
+        if isinstance(belief, ScaledNormal | MatrixNormal):
             variance = self.column_variances(beliefs) / belief.strength[..., None]
             return np.broadcast_to(variance, belief.mean.shape)
         return belief.variance
@@ -112,7 +113,9 @@ class Block:
         public = _reshaped(name, given, support)[None]
         with np.errstate(all="ignore"):
             value = support.absorb(public)
-            faithful = np.allclose(support.publish(value), public, rtol=2e-5, atol=0)
+            faithful = support.mixes or np.allclose(
+                support.publish(value), public, rtol=2e-5, atol=0
+            )
             if not (np.isfinite(public).all() and faithful and support.contains(value)):
                 raise InputError(f"{name} must be {support.description}")
         return value
@@ -126,6 +129,15 @@ def permute(dims: tuple[str, ...], array: Array, orders: Array) -> Array:
             index = orders.reshape(len(orders), *[1] * (axis - 1), -1, *[1] * trailing)
             array = np.take_along_axis(array, index, axis)
     return array
+
+
+def by_component(dims: tuple[str, ...], array: Array, k: int) -> Array:
+    """(batch, k, anything) the entries that belong to one component alone."""
+    axes = [axis for axis, dim in enumerate(dims, start=1) if dim in COMPONENT_DIMS]
+    if k == 1 or not axes or array.shape[axes[0]] != k:
+        return np.empty((len(array), k, 0))
+    own = array.diagonal(0, *axes) if len(axes) == 2 else np.moveaxis(array, axes[0], -1)
+    return own.reshape(len(array), -1, k).mT
 
 
 def _reshaped(name: str, given: Any, support: Support) -> Array:

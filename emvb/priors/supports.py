@@ -7,7 +7,7 @@ Values are (batch, *shape) and coordinates (batch, size).
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import expit, logit, softmax
@@ -29,6 +29,8 @@ class Support:
 
     #: The least and the greatest value of any one entry.
     limits: ClassVar[tuple[float, float]] = -np.inf, np.inf
+    #: Whether `publish` is an invertible linear map that mixes entries, and not only moves them.
+    mixes: ClassVar[bool] = False
 
     @property
     def free_shape(self) -> tuple[int, ...]:
@@ -54,6 +56,10 @@ class Support:
     def absorb(self, public: Array) -> Array:
         """The inverse of `publish`."""
         return public
+
+    def deviations(self, belief: Any, variance: Array) -> Array:
+        """The published entries' standard deviations, given each stored entry's variance."""
+        return self.publish(np.sqrt(variance))
 
     def contains(self, values: Array) -> bool:
         raise NotImplementedError

@@ -55,6 +55,7 @@ def exact_maximum(problem: Problem, near: Beliefs, seed: int | None) -> Beliefs 
 def against(fit: "Record", problem: Problem, maximum: Beliefs, work: float) -> Bias:
     """Standard errors are left out if they would take more than `work` nanoseconds."""
     density, joint, own = problem.density(Role.MAXIMUM), fit.joint, fit.log_likelihood or 0.0
+    maximum = joint.nearest(maximum, fit.beliefs)
     maximum = permuted(joint.blocks, maximum, Matcher(density.sweep, fit.beliefs).orders(maximum))
     exact = {name: value[0] for name, value in joint.report(maximum).items()}
     cheap = 2 * joint.size * (density.sweep.work + joint.size**2) <= work

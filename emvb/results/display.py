@@ -68,6 +68,8 @@ def entries(fit: "Fit") -> Iterator[Entry]:
     known = fit.quick_information
     deviations = fit.latent_sd | ((known.standard_errors if known else fit.posterior_sd) or {})
     for name, block, index in places(fit.joint):
+        if block not in fit.parameters:  # An interrupted fit has not kept its latent variables.
+            continue
         note, role = "", fit.joint.blocks[block].role if block in fit.joint.blocks else None
         if role is Role.FIXED:
             note = "fixed"
@@ -137,7 +139,7 @@ def _facts(fit: "Fit") -> list[str]:
     if starts and starts.tried > 1:
         moves = f"; {starts.moves} split-and-merge move(s) improved on them" if starts.moves else ""
         facts.append(f"{starts.agreed} of {starts.tried} starts reached this optimum{moves}")
-    return facts
+    return facts + fit.joint.headlines(fit.parameters)
 
 
 def _grid(fit: "Fit") -> Grid:

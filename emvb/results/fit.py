@@ -1,7 +1,7 @@
 """`Fit`: what any method returns."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from emvb import streaming
 from emvb.arrays import Array, Parameters
 from emvb.data import Data
+from emvb.data.scan import parts_of
 from emvb.data.sources import to_table
 from emvb.errors import (
     EmvbWarning,
@@ -23,7 +25,7 @@ from emvb.frozen import plain
 from emvb.inference.sweep import numerics
 from emvb.models.simulation import Simulation, sequence_lengths
 from emvb.results import display
-from emvb.results.labelling import Labeller
+from emvb.results.prediction import Predictor
 from emvb.results.record import Record
 
 if TYPE_CHECKING:
@@ -69,33 +71,50 @@ class Fit(Record):
                 row, column = np.argwhere(huge.T)[0]
                 raise data.cell_error(rows.start + row, column, "its density would overflow")
 
-    def _predict(self, rows: Data) -> Parameters:
-        with numerics():
-            found = self.joint.predict(self.predictor, rows)
-        return {name: self.joint.layout.arrange(rows, values) for name, values in found.items()}
+    def _each[T](
+        self,
+        source: Any,
+        roles: dict[str, Any],
+        job: Callable[[Predictor, Data], T],
+        threads: Any = None,
+    ) -> Iterator[T]:
+        """The job's result on all the rows or, for a large source, on each part in turn."""
+        named = {key: self.spec.roles[key] for key in self.spec.roles.keys() & {"sequence"}} | roles
+        tables = streaming.tables_for(self.model, source, named)
+        fit = replace(self, problem=None) if tables and tables.is_remote else self
+
+        def one(part: Any) -> T:
+            rows = fit.read(part, **roles)
+            if note := fit.joint.scoring_note(rows):
+                warnings.warn(note, EmvbWarning, stacklevel=2)
+            with numerics():
+                return job(
+                    replace(fit.predictor, threads=threads) if threads else fit.predictor, rows
+                )
+
+        return (
+            iter([one(source)]) if tables is None else streaming.in_parts(tables, one, keep=False)
+        )
+
+    def _gather(
+        self, source: Any, roles: dict[str, Any], job: Callable[[Predictor, Data], Array]
+    ) -> Array:
+        layout = self.joint.layout
+        parts = list(self._each(source, roles, lambda p, rows: layout.arrange(rows, job(p, rows))))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def predict(self, data: Any, **roles: Any) -> Array:
         """Each row's likeliest component; for an HMM, the likeliest path (Viterbi).
 
         A model without labels gives the first of its `predictions`.
         """
-        rows, predictor = self.read(data, **roles), self.predictor
-        if not isinstance(predictor, Labeller):
-            return next(iter(self._predict(rows).values()))
-        with numerics():
-            return rows.in_source_order(predictor.labels(rows))
+        return self._gather(data, roles, lambda predictor, rows: predictor.predict(rows))
 
     def predict_proba(self, data: Any, **roles: Any) -> Array:
         """(rows, k) the probability of each component; for an HMM, smoothed over its sequence."""
-        rows, predictor = self.read(data, **roles), self.predictor
-        if not isinstance(predictor, Labeller):
-            if (chances := self._predict(rows).get("probability")) is None:
-                raise InputError(f"the {self.model.name} model has no probabilities; use predict")
-            return chances
-        with numerics():
-            if self.inertia is not None:
-                return rows.in_source_order(np.eye(self.joint.k)[predictor.labels(rows)])
-            return rows.in_source_order(predictor.scores(rows, marginals=True)[1])
+        if self.inertia is not None:
+            return np.eye(self.joint.k)[self.predict(data, **roles)]
+        return self._gather(data, roles, lambda predictor, rows: predictor.probabilities(rows))
 
     def predictions(self, data: Any, *, threads: int | None = None, **roles: Any) -> Parameters:
         """Named columns, ready for a data frame: `row` and what the model's page lists.
@@ -103,41 +122,49 @@ class Fit(Record):
         With labels, those are `component`, any known `label` of it, and (except for k-means) each
         `probability_<j>` and `log_density`.
         """
-        rows, predictor = self.read(data, **roles), self.predictor
-        if threads is not None:
-            predictor = replace(predictor, threads=require_count("threads", threads, most=1024))
-        for note in (*rows.notes, *([] if self.usable else [f"this fit is {self.status}"])):
-            warnings.warn(note, EmvbWarning, stacklevel=2)
-        with numerics():
-            if isinstance(predictor, Labeller):
-                found = self._labelled(predictor, rows)
-            else:
-                found = self.joint.predict(predictor, rows)
-        table: Parameters = {}
-        for name, values in found.items():
-            values = self.joint.layout.arrange(rows, values)
-            for index in np.ndindex(values.shape[1:]):
-                table["_".join([name, *map(str, index)])] = values[:, *index]
-        return {"row": np.arange(1, len(values) + 1), **table}
+        first, *rest = self.predictions_in_parts(data, threads=threads, **roles)
+        if not rest:
+            return first
+        return {name: np.concatenate([part[name] for part in (first, *rest)]) for name in first}
 
-    def _labelled(self, predictor: Labeller, rows: Data) -> Parameters:
-        table = {"component": predictor.labels(rows)}
-        if self.label_names:
-            names = np.array([*self.label_names, *[""] * self.joint.k], dtype=object)
-            table["label"] = names[table["component"]]
-        if self.inertia is None:
-            densities, chances = predictor.scores(rows, marginals=True)
-            table |= {"probability": chances, "log_density": densities}
-        return table
+    def predictions_in_parts(
+        self, data: Any, *, threads: int | None = None, **roles: Any
+    ) -> Iterator[Parameters]:
+        """`predictions` for each part of a large source in turn, in bounded memory."""
+        threads = None if threads is None else require_count("threads", threads, most=1024)
+        layout, names, hard = self.joint.layout, self.label_names, self.inertia is not None
+
+        def columns(predictor: Predictor, rows: Data) -> tuple[Parameters, tuple[str, ...]]:
+            found = {"component": predictor.predict(rows)} if hard else predictor.columns(rows)
+            if names:
+                spelled = np.array([*names, *[""] * predictor.joint.k], dtype=object)
+                found = {
+                    "component": found["component"],
+                    "label": spelled[found["component"]],
+                } | found
+            table = {}
+            for name, values in found.items():
+                values = layout.arrange(rows, values)
+                for index in np.ndindex(values.shape[1:]):
+                    table["_".join([name, *map(str, index)])] = values[:, *index]
+            return table, rows.notes
+
+        done, said = 0, set[str]()
+        for table, notes in self._each(data, roles, columns, threads):
+            for note in (*notes, *([] if self.usable else [f"this fit is {self.status}"])):
+                if note not in said:
+                    warnings.warn(note, EmvbWarning, stacklevel=3)
+                    said.add(note)
+            size = len(next(iter(table.values())))
+            yield {"row": np.arange(done + 1, done + size + 1), **table}
+            done += size
 
     def score_samples(self, data: Any, **roles: Any) -> Array:
         """Each row's log predictive density; in a sequence, given the rows before it.
 
         A Bayesian fit averages the density over its posterior. A group's rows share their total.
         """
-        rows = self.read(data, **roles)
-        with numerics():
-            return self.joint.layout.arrange(rows, self.predictor.score(rows))
+        return self._gather(data, roles, lambda predictor, rows: predictor.score(rows))
 
     def score(self, data: Any, **roles: Any) -> float:
         """The weighted total of `score_samples`, in nats.
@@ -145,13 +172,16 @@ class Fit(Record):
         Rows that have the training data's column of weights are weighted by it.
         """
         if self.spec.weights and not isinstance(data, Data | np.ndarray | list | tuple):
-            data = to_table(data, self.model.sequential)
-            if self.spec.weights in data.positions:
+            parts = parts_of(data)
+            data = data if parts else to_table(data, self.model.sequential)
+            if self.spec.weights in (parts.first() if parts else data).positions:
                 roles.setdefault("weights", self.spec.weights)
-        rows = self.read(data, **roles)
-        weights = rows.frequencies()
-        with numerics():
-            return float(self.predictor.score(rows)[weights > 0] @ weights[weights > 0])
+
+        def total(predictor: Predictor, rows: Data) -> float:
+            weights = rows.frequencies()
+            return float(predictor.score(rows)[weights > 0] @ weights[weights > 0])
+
+        return sum(self._each(data, roles, total))
 
     def sample(self, n: int | Sequence[int], *, seed: int | None = 0) -> Simulation:
         """Draw n rows, or sequences of the listed lengths, from the predictive distribution."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from emvb.arrays import Array
+from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.inference.sweep import Sweep
 from emvb.kernels.simd import padded
@@ -22,6 +22,19 @@ class Labeller(Predictor):
     @property
     def sequential(self) -> bool:
         return self.joint.layout.sequential
+
+    def columns(self, data: Data) -> Parameters:
+        densities, chances = self.scores(data, marginals=True)
+        # Where labels are independent, the likeliest ones can be read off their probabilities.
+        plain = not (self.sequential or np.isnan(chances[:, 0]).any())
+        labels = chances.argmax(axis=1) if plain else self.labels(data)
+        return {"component": labels, "probability": chances, "log_density": densities}
+
+    def predict(self, data: Data) -> Array:
+        return self.labels(data)
+
+    def probabilities(self, data: Data) -> Array:
+        return self.scores(data, marginals=True)[1]
 
     def score(self, data: Data) -> Array:
         return self.scores(data)[0]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from emvb.arrays import Array, Rng
+from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.errors import InputError
 from emvb.inference.sweep import Sweep
@@ -77,13 +77,25 @@ class Predictor:
             for start in range(0, size, sweep.piece):
                 some = take(draws, slice(start, start + sweep.piece))
                 logs = scores(some, shard) if scores else sweep.local(some)(shard).normalisers
-                logs = logs[:, : shard.size]
+                logs = (logs() if callable(logs) else logs)[:, : shard.size]
                 logs = logs if edges is None else np.add.reduceat(logs, edges[:-1], axis=1)
                 total = np.logaddexp(total, np.logaddexp.reduce(np.fmax(logs, -np.inf), axis=0))
             total = reveal(total - np.log(size))
             return total if edges is None else np.repeat(total / np.diff(edges), np.diff(edges))
 
         return np.concatenate(list(sweep.map(one)))
+
+    def columns(self, data: Data) -> Parameters:
+        """Everything that the model predicts."""
+        return self.joint.predict(self, data)
+
+    def predict(self, data: Data) -> Array:
+        return next(iter(self.columns(data).values()))
+
+    def probabilities(self, data: Data) -> Array:
+        if (chances := self.columns(data).get("probability")) is None:
+            raise InputError("this model predicts no probabilities; use predict")
+        return chances
 
     def score(self, data: Data) -> Array:
         """Each row's log predictive density."""

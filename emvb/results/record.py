@@ -110,6 +110,7 @@ class Record:
     problem: Problem | None = None
     stored_information: Information | None = None
     stored_bias: Bias | None = None
+    stored_derived: Parameters = field(default_factory=dict)
     stored_prior: Parameters = field(default_factory=dict)
 
     @property
@@ -152,10 +153,10 @@ class Record:
 
     @cached_property
     @numerics()
-    def _derived(self) -> Parameters:
+    def derived(self) -> Parameters:
         """The derived quantities at the point, or at draws from the posterior."""
-        if not self.joint.derived:
-            return {}
+        if self.stored_derived or not self.joint.derived:
+            return self.stored_derived
         size = sum(math.prod(each.support.public_shape) for each in self.joint.quantities.values())
         count = int(np.clip(_DRAWN_NUMBERS // size, 100, 4000))
         points = self.predictor.draws(count, np.random.default_rng(self.seed))
@@ -169,7 +170,7 @@ class Record:
     @numerics()
     def parameters(self) -> Parameters:
         """Each quantity's estimate: the point, or the posterior mean."""
-        values = public_values(self.joint.blocks, self.beliefs) | self._derived | self._kept("mean")
+        values = public_values(self.joint.blocks, self.beliefs) | self.derived | self._kept("mean")
         return {name: np.asarray(value.mean(axis=0)) for name, value in values.items()}
 
     @cached_property
@@ -186,12 +187,14 @@ class Record:
             return None
         deviations = {}
         for name, block in self.joint.blocks.items():
-            belief, drawn = self.beliefs[name], batch_size(self.beliefs) > 1
-            variance = (
-                belief.mean.var(axis=0)[None] if drawn else block.variance(belief, self.beliefs)
-            )
-            deviations[name] = block.support.publish(np.sqrt(variance))[0]
-        deviations |= {name: values.std(axis=0) for name, values in self._derived.items()}
+            belief, support = self.beliefs[name], block.support
+            if batch_size(self.beliefs) > 1:
+                deviations[name] = support.publish(belief.mean).std(axis=0)
+            else:
+                deviations[name] = support.deviations(belief, block.variance(belief, self.beliefs))[
+                    0
+                ]
+        deviations |= {name: values.std(axis=0) for name, values in self.derived.items()}
         return {name: np.asarray(sd) for name, sd in (deviations | self.latent_sd).items()}
 
     @cached_property

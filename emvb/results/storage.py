@@ -2,7 +2,7 @@
 
 Format 1. The root's attributes are `emvb_format` and `emvb_fit`, a JSON record. Its groups are
 `posterior` and `sample_stats` for ArviZ, and `emvb` for the arrays from which a fit is rebuilt.
-The record's keys `latents`, `extras`, `bias`, `q_family` and `lifted` may be absent.
+The record's keys `latents`, `extras`, `bias`, `derived`, `q_family` and `lifted` may be absent.
 """
 
 import json
@@ -42,6 +42,7 @@ _BELIEFS = {
         priors.Beta,
         priors.Gamma,
         priors.InverseGamma,
+        priors.MatrixNormal,
         priors.Moments,
         priors.Normal,
         priors.ScaledNormal,
@@ -125,6 +126,7 @@ def _record(fit: Fit) -> dict[str, Any]:
         "prior": fit.prior,
         "information": _members(fit.quick_information),
         "bias": _members(fit.bias),
+        "derived": {} if fit.joint.derives_when_loaded else fit.derived,
         "trace": None if fit.trace is None else [_members(step) for step in fit.trace],
         "beliefs": _named_kinds(fit.beliefs),
         "latents": _named_kinds(fit.latents),
@@ -169,6 +171,7 @@ def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
         starts=build(Tally, "starts"),
         q=build(GaussianQ, "q"),
         stored_bias=build(Bias, "bias"),
+        stored_derived=record.get("derived", {}),
         stored_prior=record["prior"],
         stored_information=build(Information, "information"),
         trace=record["trace"] and [HalfStep(**step) for step in record["trace"]],

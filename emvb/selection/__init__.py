@@ -63,7 +63,7 @@ def select(
     models = _variants(spec.model, k, covariance)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
     widest = max(models, key=size_of)
-    problem = Problem.of(replace(spec, model=widest), data, threads, **roles)
+    problem = Problem.of(replace(spec, model=widest), data, threads, stream=True, **roles)
     candidates = tuple(
         _assess(problem, each, settings, folds, evidence)
         for each in steps(models, "Candidates", progress, str)
@@ -124,7 +124,9 @@ def _assess(
         if folds and (scores := held_out(em.problem, [point], options, folds)):
             score = scores.scores[point]
             notes += (f"held-out: {note}" for note in score.notes)
-    if evidence and (fit := vb or em) and fit.problem:
+    if evidence and whole.data.glimpse is not whole.data:
+        notes.append("there is no evidence for streamed data, where BIC is as good a guide")
+    elif evidence and (fit := vb or em) and fit.problem:
         same_target = vb and vb.usable and vb.objective.target == EVIDENCE
         bound = vb.elbo if vb and same_target else None
         try:

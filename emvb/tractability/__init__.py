@@ -1,6 +1,6 @@
 """`explain`: where an exact answer can be had, at what cost, and which methods follow."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from emvb.elimination import Route
@@ -81,11 +81,11 @@ def explain(model: Model | Spec, data: Any = None, **roles: Any) -> Explanation:
 
     `roles` are `columns`, `weights`, `sequence` and `labels`.
     """
-    return explain_problem(Problem.of(model, data, **roles))
+    return explain_problem(Problem.of(model, data, stream=True, **roles))
 
 
 def explain_problem(problem: Problem) -> Explanation:
-    latent, posterior = map(Verdict.of, ([problem.route], posterior_routes(problem)))
+    latent, posterior = map(Verdict.of, ([problem.route], posterior_routes(_in_memory(problem))))
     objections = {name: objection(method, problem) for name, method in METHODS.items()}
     unavailable = {name: why for name, why in objections.items() if why}
     if problem.model.only_method:
@@ -106,6 +106,13 @@ def explain_problem(problem: Problem) -> Explanation:
         unavailable,
         data.notes,
     )
+
+
+def _in_memory(problem: Problem) -> Problem:
+    """For streamed data, a sample that is weighted to stand for them."""
+    if (rows := problem.data.glimpse) is problem.data:
+        return problem
+    return problem.with_data(replace(rows, weights=rows.frequencies() * problem.data.n / rows.n))
 
 
 def _advice(latent: Verdict, posterior: Verdict, unavailable: dict[str, str]) -> str:

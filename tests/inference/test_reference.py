@@ -149,7 +149,8 @@ def test_the_missing_fractions_are_the_eigenvalues_of_the_em_map(name):
     density = fit.problem.density(Role.MAXIMUM)
 
     def step(u):
-        return density.coordinates(Ascent(density.sweep).iterate(density.points(u[None]))[1])[0]
+        ascent, points = Ascent(density.sweep), density.points(u[None])
+        return density.coordinates(ascent.m_step(ascent.e_step(points).statistics, points))[0]
 
     rates = np.linalg.eigvals(oracles.jacobian(step, density.coordinates(fit.beliefs)[0], 1e-4))
     assert_allclose(fit.information.missing_fractions, np.sort(rates.real)[::-1], atol=1e-5)

@@ -13,6 +13,7 @@ from emvb.bounds.marginal.coordinates import CALL_WORK, prior_draws, rounding_do
 from emvb.bounds.marginal.modes import (
     find_modes,
     laplace_work,
+    mirrors,
     twin_orders,
     twins,
     variational_optimum,
@@ -82,7 +83,7 @@ def _from_vb(problem: Problem, work: float, rng: Rng) -> _Design | None:
         return None
     q = Variational(density := problem.density(), fitted.beliefs)
     u = q.sample(int(np.clip(work / 2 / (density.work + q.work), 32, 512)), rng)
-    if twin_orders(density, u.mean(axis=0)) != []:
+    if twin_orders(density, centre := u.mean(axis=0)) != [] or mirrors(density, centre) != []:
         return None
     design = _Design(Chamber.around(density, equally_weighted(u)), q)
     return design if _efficiency(softmax(design.log_ratios(u))) > _NEARLY_EXACT else None

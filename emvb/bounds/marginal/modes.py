@@ -8,7 +8,7 @@ import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.coordinates import CALL_WORK
-from emvb.fitting.own_loop import adopted, ascent_for
+from emvb.fitting.optima import adopted, ascent_for
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
@@ -40,7 +40,9 @@ def best_optimum(problem: Problem, role: Role, work: float, rng: Rng) -> Optimum
     if len(whole.data) <= 2 * SEARCH_ROWS or restarts == 1:
         return search(ascent, stopping(ascent, 10), restarts, rng)
     # The few iterations that all the rows can afford would leave a search unfinished.
-    part = Sweep(whole.joint, whole.joint.subsample(whole.data, SEARCH_ROWS, rng), whole.threads)
+    part = Sweep(
+        whole.joint, whole.data.subsample(whole.joint.subsample, SEARCH_ROWS, rng), whole.threads
+    )
     found = search(rough := replace(ascent, sweep=part), stopping(rough, 20), restarts, rng)
     return climb(ascent, found.beliefs, stopping(ascent, 3))
 
@@ -79,8 +81,12 @@ def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:
     best = best_optimum(problem, role, work / 2, rng)
     ascent = _ascent(problem, role)
 
+    pivot = adopted(problem, ascent, best.beliefs)
+
     def located(beliefs: Beliefs) -> Array:
-        return density.coordinates(density.joint.canonical(adopted(problem, ascent, beliefs)))[0]
+        return density.coordinates(density.joint.nearest(adopted(problem, ascent, beliefs), pivot))[
+            0
+        ]
 
     centres, values = [located(best.beliefs)], [best.value]
     iterations = work / 4 / (3 * _RESTARTS * density.work + CALL_WORK)
@@ -124,12 +130,22 @@ def twin_orders(density: Density, centre: Array) -> list[Array] | None:
 
 
 def twins(density: Density, mode: GaussianQ, work: float) -> list[GaussianQ] | None:
-    """Laplace approximations at the `twin_orders` of a mode; None if they cost more than `work`."""
-    orders = twin_orders(density, mode.mean)
-    if orders is None or len(orders) * laplace_work(density) > work:
+    """Laplace approximations at a mode's `twin_orders` and `mirrors`, if `work` allows."""
+    orders, others = twin_orders(density, mode.mean), mirrors(density, mode.mean)
+    if orders is None or others is None:
         return None
-    centres = (density.relabel(mode.mean[None], order[None])[0] for order in orders)
-    return [_polished(density, centre, work / len(orders)) for centre in centres]
+    centres = [*(density.relabel(mode.mean[None], order[None])[0] for order in orders), *others]
+    if len(centres) * laplace_work(density) > work:
+        return None
+    return [_polished(density, centre, work / len(centres)) for centre in centres]
+
+
+def mirrors(density: Density, centre: Array) -> list[Array] | None:
+    """The copies of a mode by any symmetry that the model does not declare."""
+    found = density.joint.mirrors(
+        density.points(centre[None]), density.sweep.data, np.random.default_rng(0)
+    )
+    return None if found is None else [density.coordinates(each)[0] for each in found]
 
 
 def _polished(density: Density, centre: Array, work: float) -> GaussianQ:

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.coordinates import prior_draws, rounding_doubts
-from emvb.bounds.marginal.modes import find_modes
+from emvb.bounds.marginal.modes import find_modes, twins
 from emvb.bounds.marginal.replicates import (
     Estimate,
     Replicate,
@@ -118,7 +118,8 @@ def _peaks(problem: Problem, rng: Rng) -> tuple[Array, Array]:
     # With so few coordinates, more than four components can be exchangeable only if they share all.
     classes = [members for members in density.joint.classes if len(members) <= 4]
     centres, sds = [], []
-    for q in find_modes(problem, 10**AFFORDABLE, rng):
+    modes = find_modes(problem, 10**AFFORDABLE, rng)
+    for q in [*modes, *(twins(density, modes[0], 10**AFFORDABLE) or [])]:
         for choice in product(*map(permutations, classes)):
             order = np.arange(density.joint.k)
             for members, arranged in zip(classes, choice, strict=True):

@@ -14,7 +14,8 @@ from scipy.optimize import linear_sum_assignment
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal.replicates import Draws
 from emvb.inference.density import Density
-from emvb.priors.block import COMPONENT_DIMS
+from emvb.priors import Beliefs
+from emvb.priors.block import by_component
 
 
 def shuffle(density: Density, u: Array, rng: Rng) -> Array:
@@ -32,25 +33,30 @@ def component_traits(density: Density, u: Array) -> Array:
     for name in density.joint.free:
         block = density.blocks[name]
         values = np.arcsinh((points[name].mean - block.guess) / block.unit)
-        if block.dims == COMPONENT_DIMS:
-            values = values.diagonal(axis1=1, axis2=2)
-        if k > 1 and block.dims[:1] == COMPONENT_DIMS[:1] and values.shape[1] == k:
-            traits.append(values.reshape(len(u), k, -1))
+        traits.append(by_component(block.dims, values, k))
     return np.nan_to_num(np.concatenate(traits, axis=2), posinf=0, neginf=0)
 
 
 @dataclass(frozen=True, eq=False)
 class Chamber:
-    """The θ whose components match the rows of `pivot` (k, traits) best in their given order."""
+    """The θ whose components match the rows of `pivot` (k, traits) best in their given order.
+
+    Under any other finite symmetry, they are also the copies that are nearest to `near`.
+    """
 
     density: Density
     pivot: Array
+    near: Beliefs
 
     @classmethod
     def around(cls, density: Density, draws: Draws) -> "Chamber":
         """A chamber whose walls the draws avoid, found as k-means finds clusters."""
-        traits, weights = component_traits(density, draws.coordinates), draws.weights
-        chamber = cls(density, traits[np.argmax(weights)] - traits.mean(axis=(0, 1)))
+        u, weights = draws
+        chamber = cls(density, np.empty(0), density.points(u[[np.argmax(weights)]]))
+        if chamber._has_others:
+            chamber = replace(chamber, near=density.points(weights[None] @ chamber._nearest(u)))
+        traits = component_traits(density, chamber._nearest(u))
+        chamber = replace(chamber, pivot=traits[np.argmax(weights)] - traits.mean(axis=(0, 1)))
         for _ in range(3):
             traits = np.take_along_axis(traits, chamber._orders(traits)[..., None], axis=1)
             centres = np.tensordot(weights, traits, 1)
@@ -70,17 +76,21 @@ class Chamber:
 
     @property
     def _has_others(self) -> bool:
-        """Whether the model has a finite number of other copies, of which one is `canonical`."""
+        """Whether the model has a finite number of other copies, of which one is `nearest`."""
         return bool(self.density.joint.log_copies and not self.density.joint.redundant)
 
-    def _canonical(self, u: Array) -> Array:
+    def _nearest(self, u: Array) -> Array:
         density = self.density
-        return density.locate(density.joint.canonical(density.points(u))) if self._has_others else u
+        return (
+            density.locate(density.joint.nearest(density.points(u), self.near))
+            if self._has_others
+            else u
+        )
 
     def contains(self, u: Array) -> Array:
         inside = self._in_order(component_traits(self.density, u))
         if self._has_others:
-            inside &= np.isclose(self._canonical(u), u, rtol=1e-6, atol=1e-6).all(axis=1)
+            inside &= np.isclose(self._nearest(u), u, rtol=1e-6, atol=1e-6).all(axis=1)
         return inside
 
     def orders(self, u: Array) -> Array:
@@ -89,7 +99,7 @@ class Chamber:
 
     def fold(self, u: Array) -> Array:
         """The copy of each point that lies in the chamber."""
-        orders = self.orders(u := self._canonical(u))
+        orders = self.orders(u := self._nearest(u))
         moved, folded = (orders != np.arange(orders.shape[1])).any(axis=1), u.copy()
         if moved.any():
             folded[moved] = self.density.relabel(u[moved], orders[moved])

@@ -1,0 +1,77 @@
+"""Online EM and stochastic VB: many short steps on random batches, in place of full passes.
+
+    θ ← (1 − ρ_t) θ + ρ_t M(a batch, weighted to stand for all the rows),    ρ_t = (t + 1)^(−0.6)
+
+Under VB, θ holds the posterior's own parameters; for Dirichlet and gamma blocks this is the natural
+gradient step of Hoffman, Blei, Wang and Paisley (2013). The later half of the steps is averaged.
+One full E and M step follows, which removes most of what bias and noise are left.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from emvb.arrays import Rng
+from emvb.data import Data
+from emvb.inference.em import Ascent
+from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
+from emvb.inference.search import Optimum, climb
+from emvb.inference.states import States
+from emvb.inference.sweep import Sweep
+from emvb.priors.block import off_the_edge
+
+#: The default number of steps, and the most that the last full step may gain for each observation.
+STEPS, TOL = 200, 1e-4
+_FORGETTING = 0.6
+#: Streamed rows are drawn for this many cells' worth of batches at a time, since that takes a pass.
+_POOL_CELLS = 2**22
+
+
+def fit(
+    ascent: Ascent,
+    first: Callable[[Ascent], Optimum],
+    rows: int,
+    stopping: Stopping,
+    rng: Rng,
+) -> Optimum:
+    """`max_iter` steps on batches of about so many `rows`, from the `first` optimum of a batch."""
+    whole, joint = ascent.sweep, ascent.sweep.joint
+    steps = (
+        States(replace(ascent, sweep=Sweep(joint, batch, whole.threads, keep=False)))
+        for batch in _batches(whole, rows, rng)
+    )
+    states = next(steps)
+    start = first(states.ascent)
+    theta = states.start(off_the_edge(joint.blocks, start.beliefs))[:, : states.size]
+    mean, history = theta.copy(), []
+    for t, states in zip(range(stopping.max_iter), steps, strict=False):
+        value, _, following = states.step(states.pack(states.unpack(theta)))
+        # A batch that leaves a component nothing to learn from is passed over.
+        if np.isfinite(following := following[:, : states.size]).all():
+            theta = theta + (t + 2) ** -_FORGETTING * (following - theta)
+        mean += (theta - mean) / max(t + 1 - stopping.max_iter // 2, 1)
+        history.append((t + 1, value[0]))
+        if stopping.watch:
+            stopping.watch.offer(states, mean[0], np.nan, t + 1)
+
+    last = climb(ascent, states.unpack(mean), Stopping(1, 0.0, accelerate=False))
+    settled = np.ptp(last.history[:, 1]) <= stopping.tol * whole.data.n
+    return replace(
+        last,
+        start=start.start,
+        status=CONVERGED if settled and last.status == MAX_ITER else last.status,
+        iterations=len(history) + last.iterations,
+        history=np.array([*history, (len(history) + 1, last.value)]),
+        tally=start.tally,
+    )
+
+
+def _batches(sweep: Sweep, rows: int, rng: Rng) -> Iterator[Data]:
+    data, pick = sweep.data, sweep.joint.subsample
+    pooled = max(rows, _POOL_CELLS // len(data.columns))
+    while True:
+        pool = data if data.glimpse is data else data.subsample(pick, pooled, rng)
+        for _ in range(max(len(pool) // rows, 1)):
+            batch = pick(pool, rows, rng) if rows < len(pool) else pool
+            yield replace(batch, weights=batch.frequencies() * data.n / batch.n)
