@@ -10,7 +10,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data.expressions import Call, Expression, Name, names_in
-from emvb.data.formula import Formula, Term, is_labelled
+from emvb.data.formula import REPEATS, Formula, Term, is_labelled
 from emvb.data.table import Data
 from emvb.data.transforms import Evaluator, polynomial_degree
 from emvb.data.variables import Levels, group_column
@@ -34,7 +34,8 @@ class Matrices:
         y: (rows,) the response or the successes; NaN where new data have none.
         trials: (rows,) ones unless the formula has trials.
         offset: (rows,) zeros unless the formula has offsets.
-        weights: (rows,) frequencies.
+        weights: (rows,) frequencies: `repeats` times the frequency of the row's whole unit.
+        repeats: (rows,) how often each row occurs within its group.
         z: For each grouping, (rows, q) in column-major order.
         groups: For each grouping, (rows,) indices into its levels. Higher ones are new groups.
     """
@@ -44,6 +45,7 @@ class Matrices:
     trials: Array
     offset: Array
     weights: Array
+    repeats: Array
     z: tuple[Array, ...]
     groups: tuple[Array, ...]
 
@@ -104,6 +106,11 @@ class Design:
     def matrices(self, data: Data, rows: slice | Array = slice(None)) -> Matrices:
         """The matrices of some rows of training or new data."""
         return self._matrices(data, rows, self._evaluator(data, rows))
+
+    def groups(self, data: Data, rows: slice | Array = slice(None)) -> tuple[Array, ...]:
+        """`Matrices.groups` alone."""
+        names = (group_column(name, data.columns) for name in self.formula.groupings)
+        return tuple(data.values[rows, data.columns.index(name)].astype(np.intp) for name in names)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -229,7 +236,7 @@ class Design:
         pairs = zip(self.formula.learned, stored, strict=True)
         constants = {call: array for call, array in pairs if array is not None}
         cells = dict(zip(data.columns, data.cells(rows), strict=True))
-        return Evaluator(cells, data.frequencies(rows), constants)
+        return Evaluator(cells, data.frequencies(rows) * cells.get(REPEATS, 1.0), constants)
 
     def _matrices(self, data: Data, rows: slice | Array, evaluate: Evaluator) -> Matrices:
         formula, cells, n = self.formula, evaluate.cells, len(evaluate.weights)
@@ -254,15 +261,17 @@ class Design:
         def matrix(terms: Iterable[Coded]) -> Array:
             return np.concatenate([np.empty((0, n)), *map(columns, terms)])
 
-        varying = self._varying
         return Matrices(
             x=matrix(self._fixed)[self._kept].T,
             y=values(formula.response),
             trials=np.ones(n) if formula.trials is None else values(formula.trials),
             offset=sum(map(values, formula.offsets), np.zeros(n)),
             weights=evaluate.weights,
-            z=tuple(matrix(t for terms, _ in own for t in terms).T for own in varying.values()),
-            groups=tuple(cells[group_column(name, cells)].astype(np.intp) for name in varying),
+            repeats=cells[REPEATS] if REPEATS in cells else np.ones(n),
+            z=tuple(
+                matrix(t for terms, _ in own for t in terms).T for own in self._varying.values()
+            ),
+            groups=self.groups(data, rows),
         )
 
 

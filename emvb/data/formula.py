@@ -9,6 +9,8 @@ from emvb.data.transforms import LEARNED, polynomial_degree, require_arithmetic
 from emvb.errors import InputError
 
 MOST_TERMS = 20_000
+#: The column of `Data` that says how often each row occurs within its group.
+REPEATS = "(repeats)"
 LABELLING = ("factor", "as.factor", "C")
 
 #: A product of factors. The empty one is the intercept.
@@ -108,7 +110,7 @@ def parse(
         return formula
     groups = [name for names in formula.groupings.values() for name in names]
     taken = {*names_in(formula.response, formula.trials, *formula.offsets), *groups}
-    taken |= {*formula.groupings, *map(label_column, columns)}
+    taken |= {REPEATS, *formula.groupings, *map(label_column, columns)}
     return _parse(text, tuple(name for name in columns if name not in taken), binomial, trials)
 
 

@@ -1,7 +1,8 @@
 """The columns that a formula uses, as `Data`: numbers as they are, labels and groups as codes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from emvb.data.choice import default_columns
 from emvb.data.columns import Column, Table, listing
 from emvb.data.encoding import Encoded, encode, numbers
 from emvb.data.expressions import Name, names_in
-from emvb.data.formula import Formula, is_labelled, label_column
+from emvb.data.formula import REPEATS, Formula, is_labelled, label_column
 from emvb.data.roles import grouped, role_column, to_weights
 from emvb.data.sources import to_table
 from emvb.data.table import Data
@@ -22,24 +23,34 @@ from emvb.errors import InputError
 type Levels = Mapping[str, tuple[str, ...]]
 
 
+class Repeated(Data):
+    """Grouped rows with a column of `REPEATS`, since a weight is the frequency of a whole unit."""
+
+    @cached_property
+    def n(self) -> float:
+        return float(self.frequencies() @ self.values[:, self.columns.index(REPEATS)])
+
+
 def read_training(
     source: Any,
     formula_for: Callable[[Sequence[str]], Formula],
     weights: Any = None,
     binomial: bool = False,
+    columns: Sequence[str] | None = None,
 ) -> Data:
     """The rows that are complete and have weight, with those of each group together.
 
     Args:
         formula_for: Gives the formula, from the columns that "." may stand for.
         binomial: Whether the response may be two labels, of which the second is a success.
+        columns: What "." stands for. By default, all but the identifiers and dates.
     """
     table = to_table(source).without_spacers()
     formula, notes = formula_for(()), list(table.notes)
     weights = table.name_of(weights) if type(weights) is int else weights
     if formula.has_dot:
-        taken = {*formula.variables, *[weights] * isinstance(weights, str)}
-        others, left_out = _other_columns(table, taken)
+        taken = {*formula.variables, *formula.groupings, *[weights] * isinstance(weights, str)}
+        others, left_out = _other_columns(table, taken, columns)
         formula = formula_for([c for c in table.names if c in others or c in formula.variables])
         notes += left_out
     if isinstance(weights, str) and formula.trials == Name(weights):
@@ -58,7 +69,7 @@ def read_training(
         if not kept.any():
             raise InputError("every complete row has weight zero, so there is nothing to fit")
         data = _without_unused_levels(data.take(kept), formula.outcomes)
-    return _gathered(data, formula)
+    return _gathered(data, formula, renumber=True)
 
 
 def read_new(
@@ -91,7 +102,7 @@ def read_new(
     for name in formula.groupings:
         name = group_column(name, encoded)
         encoded[name] = _with_own_groups(encoded[name])
-    ordered = {name: encoded[name] for name in columns}
+    ordered = {name: encoded[name] for name in columns if name != REPEATS}
     return _gathered(_assemble(table, source, ordered, weights, notes), formula)
 
 
@@ -100,8 +111,15 @@ def group_column(name: str, columns: Collection[str]) -> str:
     return label_column(name) if label_column(name) in columns else name
 
 
-def _other_columns(table: Table, taken: Collection[str]) -> tuple[set[str], list[str]]:
-    """What "." stands for: identifiers and dates are left out, with a note."""
+def _other_columns(
+    table: Table, taken: Collection[str], columns: Sequence[str] | None
+) -> tuple[set[str], list[str]]:
+    """What "." stands for, and notes on what it does not."""
+    if columns is not None:
+        # A fit's spec lists the columns that reading makes, too.
+        made = {REPEATS, *map(label_column, table.names), *taken}
+        names = map(table.name_of, [columns] if isinstance(columns, str) else columns)
+        return {table[name].name for name in names if name not in made}, []
     if set(table.names) <= set(taken):
         return set(), []
     kept, notes = default_columns(table, taken, text=table.names)
@@ -222,6 +240,7 @@ def _assemble(
     if isinstance(source, Data):
         kept = {key: getattr(source, key) for key in ("weights", "source_rows", "dropped_cells")}
         data = replace(data, **kept)
+        weights = REPEATS if weights is None and REPEATS in source.columns else weights
     if weights is not None:
         column = role_column(table, weights, "weights")
         data = replace(data, weights=to_weights(column, table.decimal))
@@ -247,11 +266,26 @@ def is_nested(inner: Array, outer: Array) -> bool:
     return bool((parents[inner] == outer).all())
 
 
-def _gathered(data: Data, formula: Formula) -> Data:
-    """The rows gathered by the grouping that all the others nest in, or else by the first."""
+def _gathered(data: Data, formula: Formula, renumber: bool = False) -> Data:
+    """The rows gathered by the grouping that all the others nest in, or else by the first.
+
+    With `renumber`, nested groups are put in the order of those that hold them.
+    """
     if not formula.groupings:
         return data
-    positions = [data.columns.index(group_column(name, data.columns)) for name in formula.groupings]
-    codes = [data.values[:, position].astype(np.intp) for position in positions]
-    outermost = (a for a in codes if all(a is b or is_nested(b, a) for b in codes))
-    return grouped(data, next(outermost, codes[0]))
+    names = [group_column(name, data.columns) for name in formula.groupings]
+    codes = [data.values[:, data.columns.index(name)].astype(np.intp) for name in names]
+    outer = next((a for a in codes if all(a is b or is_nested(b, a) for b in codes)), None)
+    for name, inner in zip(names, codes, strict=True):
+        if renumber and outer is not None and inner is not outer:
+            parents = np.empty(len(data.levels[name]), dtype=np.intp)
+            parents[inner] = outer
+            order = np.argsort(parents, kind="stable")
+            data.values[:, data.columns.index(name)] = np.argsort(order)[inner]
+            labels = tuple(data.levels[name][code] for code in order)
+            data = replace(data, levels={**data.levels, name: labels})
+    if data.weights is not None:
+        values, columns = np.column_stack([data.values, data.weights]), (*data.columns, REPEATS)
+        data = replace(data, values=values, columns=columns, weights=None)
+        data = Repeated(**{each.name: getattr(data, each.name) for each in fields(data)})
+    return grouped(data, codes[0] if outer is None else outer)

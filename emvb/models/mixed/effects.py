@@ -1,0 +1,155 @@
+"""`Effects`: a mixed model's design in well-conditioned columns, and its parameters' names."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from emvb.arrays import Array, Parameters
+from emvb.data import Data
+from emvb.data.columns import listing
+from emvb.data.design import INTERCEPT, Design, Grouping, Matrices, independent_columns
+from emvb.errors import InputError
+from emvb.models.mixed.basis import Basis
+from emvb.priors import Moments
+
+FIXED = "fixed_effects"
+#: The most terms that may vary by one grouping.
+MOST_VARYING = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Varying:
+    """The q effects that each group of one grouping has.
+
+    Attributes:
+        prefix: What its parameters' names start with, if the model has several groupings.
+        bases: One for each set of correlated effects.
+        present: The codes of the groups that have training rows.
+    """
+
+    grouping: Grouping
+    prefix: str
+    bases: tuple[Basis, ...]
+    present: Array
+
+    @property
+    def q(self) -> int:
+        return len(self.grouping.names)
+
+    @property
+    def latent(self) -> str:
+        return f"{self.prefix}random_effects"
+
+    @property
+    def covariance(self) -> str:
+        return f"{self.prefix}random_effect_covariance"
+
+    @property
+    def dims(self) -> tuple[str, str, str]:
+        """The dimensions along its groups, its effects, and the columns of their covariance."""
+        return f"{self.prefix}group", f"{self.prefix}effect", f"{self.prefix}other_effect"
+
+    @cached_property
+    def sets(self) -> dict[str, slice]:
+        """The block of each set of correlated effects, and its columns of z."""
+        parts = _slices(self.grouping)
+        if len(parts) == 1:
+            return {self.covariance: parts[0]}
+        return {f"{self.covariance}_{number}": part for number, part in enumerate(parts, 1)}
+
+    @cached_property
+    def basis(self) -> Basis:
+        """All the `bases` side by side. The origin is only for a set's own columns to use."""
+        matrix = np.zeros((self.q, self.q))
+        for part, basis in zip(self.sets.values(), self.bases, strict=True):
+            matrix[part, part] = basis.matrix
+        return Basis(np.zeros(self.q), matrix)
+
+    def columns(self, z: Array) -> Array:
+        parts = zip(self.sets.values(), self.bases, strict=True)
+        return np.concatenate([basis.columns(z[:, part]).T for part, basis in parts]).T
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """A design whose `extras` hold the bases too."""
+
+    design: Design
+
+    @classmethod
+    def learn(cls, design: Design, data: Data) -> "Effects":
+        rows, extras = design.matrices(data), dict(design.extras)
+        if not design.names:
+            raise InputError(
+                'the formula has no fixed effect: keep the intercept, with fixed={"fixed_effects": '
+                "0} if it is known to be 0"
+            )
+        extras["basis"] = Basis.of(rows.x, rows.weights, design.centre, design.has_intercept).pack()
+        for g, grouping in enumerate(design.groupings):
+            _require_distinct(grouping, rows.z[g], rows.weights)
+            extras[f"groups{g}"] = np.flatnonzero(np.bincount(rows.groups[g]))
+            for s, part in enumerate(_slices(grouping)):
+                z, has_intercept = rows.z[g][:, part], grouping.names[part][0] == INTERCEPT
+                basis = Basis.of(z, rows.weights, grouping.centre[part], has_intercept)
+                extras[f"basis{g}_{s}"] = basis.pack()
+        return cls(replace(design, extras=extras))
+
+    @property
+    def extras(self) -> Parameters:
+        return dict(self.design.extras)
+
+    @cached_property
+    def fixed(self) -> Basis:
+        return Basis.unpack(self.extras["basis"])
+
+    @cached_property
+    def terms(self) -> tuple[Varying, ...]:
+        terms, extras = [], self.extras
+        for g, grouping in enumerate(self.design.groupings):
+            # netCDF takes a slash for a path.
+            prefix = f"{grouping.name.replace('/', '_')}." * (len(self.design.groupings) > 1)
+            bases = (Basis.unpack(extras[f"basis{g}_{s}"]) for s in range(len(grouping.blocks)))
+            terms.append(Varying(grouping, prefix, tuple(bases), extras[f"groups{g}"]))
+        return tuple(terms)
+
+    def rows(self, data: Data, rows: slice | Array = slice(None)) -> Matrices:
+        """The matrices in the stored basis. A row with an empty cell becomes 0, with no repeats."""
+        own = self.design.matrices(data, rows)
+        z = tuple(term.columns(z) for term, z in zip(self.terms, own.z, strict=True))
+        own = replace(own, x=self.fixed.columns(own.x), z=z)
+        if not data.missing:
+            return own
+        gaps = np.isnan(sum(a.sum(axis=1) for a in (own.x, *z)) + own.y + own.trials + own.offset)
+
+        def cleared(values: Array) -> Array:
+            return np.where(gaps, 0.0, values.T).T
+
+        names = ("x", "y", "trials", "offset", "weights", "repeats")
+        return replace(
+            own, z=tuple(map(cleared, z)), **{n: cleared(getattr(own, n)) for n in names}
+        )
+
+    def published(self, g: int, mean: Array, covariance: Array) -> dict[str, Moments]:
+        """The moments (batch, groups, q, ...) of one grouping's effects, as a fit keeps them."""
+        matrix = self.terms[g].basis.matrix
+        return {self.terms[g].latent: Moments(mean @ matrix.T, matrix @ covariance @ matrix.T)}
+
+
+def _slices(grouping: Grouping) -> list[slice]:
+    ends = np.cumsum(grouping.blocks).tolist()
+    return [slice(end - size, end) for size, end in zip(grouping.blocks, ends, strict=True)]
+
+
+def _require_distinct(grouping: Grouping, z: Array, weights: Array) -> None:
+    names, moments = grouping.names, np.array([grouping.centre, grouping.scale])
+    if len(names) > MOST_VARYING:
+        raise InputError(
+            f"{len(names)} terms vary by {grouping.name}, and the limit is {MOST_VARYING}; for one "
+            f"variance that all the labels of x share, write (1 | {grouping.name}:x)"
+        )
+    if not (kept := independent_columns(z, weights, moments, names[0] == INTERCEPT)).all():
+        raise InputError(
+            f"{listing([names[j] for j in np.flatnonzero(~kept)])} cannot vary by {grouping.name}: "
+            "it is constant, or a combination of the other terms that do"
+        )

@@ -1,0 +1,56 @@
+"""Which rows of a mixed model are independent given θ."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from emvb.arrays import Array, Rng
+from emvb.data import Data
+from emvb.data.variables import group_column, is_nested
+from emvb.layouts import Groups, edges_of
+from emvb.protocols import Fold, Span
+
+
+@dataclass(frozen=True)
+class Clusters(Groups):
+    """The groups of `Data.lengths` if all others nest in them, and otherwise one unit of all rows.
+
+    Attributes:
+        groupings: The name of every grouping.
+    """
+
+    groupings: tuple[str, ...] = ()
+
+    def _positions(self, data: Data) -> list[int]:
+        return [data.columns.index(group_column(name, data.columns)) for name in self.groupings]
+
+    def is_crossed(self, data: Data) -> bool:
+        if len(self.groupings) == 1:
+            return False
+        units = _units(data)
+        return not all(
+            is_nested(data.values[:, j].astype(np.intp), units) for j in self._positions(data)
+        )
+
+    def edges(self, data: Data) -> Array:
+        return np.array([0, len(data)]) if self.is_crossed(data) else edges_of(data)
+
+    def spans(self, data: Data, rows: int) -> list[Span]:
+        return super().spans(replace(data, lengths=np.diff(self.edges(data))), rows)
+
+    def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:
+        """Whole groups. With crossed effects each is scored alone, as if it shared none."""
+        folds = super().folds(data, count, rng)
+        return [fold._replace(scored=self._apart(fold.scored)) for fold in folds]
+
+    def _apart(self, data: Data) -> Data:
+        values, units = data.values.copy(), _units(data)
+        for j in self._positions(data):
+            pairs = units * (values[:, j].max() + 1) + values[:, j]
+            values[:, j] = np.unique(pairs, return_inverse=True)[1]
+        return replace(data, values=values)
+
+
+def _units(data: Data) -> Array:
+    lengths = np.diff(edges_of(data))
+    return np.arange(len(lengths)).repeat(lengths)

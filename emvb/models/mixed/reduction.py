@@ -1,0 +1,142 @@
+"""Rows reduced to what the Gaussian likelihood needs, so that no iteration sees them again.
+
+The grouping with the most effects is the inner one. Each of its groups' rows are rotated so that
+only q of them involve its effects, and the others are summed into one Gram matrix. Nothing is
+subtracted, so the residual variance may be a tiny share of that between groups.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.data.design import Matrices
+from emvb.kernels.linalg import outer
+from emvb.models.mixed.base import numbered
+
+#: A column of z that has this share of its length left within a group adds no direction there.
+_SPENT = 1e-10
+
+
+class Groups(NamedTuple):
+    """The groups of one grouping.
+
+    Attributes:
+        codes: (rows,) each row's group.
+        copies: (groups,) the frequency of the unit that each is in.
+        grams: (groups, q, q) zᵀ z.
+        columns: Where their effects are in γ, unless they are the inner ones.
+    """
+
+    codes: Array
+    copies: Array
+    grams: Array
+    columns: slice
+
+
+class Reduced(NamedTuple):
+    """In terms of γ = (−the other groupings' effects, −β, 1): see `kernels.effects`.
+
+    Attributes:
+        within: The Gram matrix of the rotated rows that do not involve the inner effects.
+        n: The number of observations.
+    """
+
+    roots: Array
+    pointer: Array
+    columns: Array
+    values: Array
+    within: Array
+    groups: Sequence[Groups]
+    n: float
+
+
+def project(z: Array, dense: Array, codes: Array) -> tuple[Array, Array, Array, Array]:
+    """Gram-Schmidt within each group: z = Q R, and dense = Q B + what is left.
+
+    From z (q, rows) and dense (c, rows): Q (q, rows), R (groups, q, q), B (groups, c, q) and the
+    remainder (c, rows). Q has zeros where a group's z has no further direction.
+    """
+    q, count = len(z), int(codes.max()) + 1
+    work, parts = np.concatenate([z, dense]), np.zeros((count, q, q + len(dense)))
+    for a in range(q):
+        length = np.sqrt(np.bincount(codes, work[a] ** 2))
+        is_new = length > _SPENT * np.linalg.norm(parts[:, :a, a], axis=1)
+        parts[:, a, a] = length * is_new
+        work[a] *= np.divide(1, length, out=np.zeros(count), where=is_new)[codes]
+        for j in range(a + 1, len(work)):
+            parts[:, a, j] = share = np.bincount(codes, work[a] * work[j])
+            work[j] -= share[codes] * work[a]
+    return work[:q], parts[:, :, :q].copy(), parts[:, :, q:].mT.copy(), work[q:]
+
+
+def reduce_rows(rows: Matrices, copies: Array, inner: int) -> Reduced:
+    """Reduce rows whose units have the frequencies `copies` (rows,)."""
+    scale = np.sqrt(rows.repeats)
+    z, codes = [each.T * scale for each in rows.z], list(map(numbered, rows.groups))
+    dense = np.concatenate([rows.x.T, [rows.y - rows.offset]]) * scale
+    directions, roots, values, left = project(z[inner], dense, codes[inner])
+
+    groups, size = [], 0
+    for g, own in enumerate(codes):
+        each = np.empty(own.max() + 1)
+        each[own] = copies
+        grams = roots.mT @ roots if g == inner else _grams(z[g], own)
+        width = 0 if g == inner else len(each) * len(z[g])
+        groups.append(Groups(own, each, grams, slice(size, size := size + width)))
+
+    (count, c, q), within = values.shape, (left * copies) @ left.T
+    pointer, columns = np.arange(count + 1) * c, np.tile(np.arange(c), count)
+    values = values.reshape(-1, q)
+    if size:
+        from scipy import sparse
+
+        others = sparse.hstack(
+            [_spread(z[g], codes[g]) for g in range(len(z)) if g != inner]
+        ).tocsr()
+        shared, weighted = _spread(directions, codes[inner]).T @ others, others.T * copies
+        own = weighted @ others - (shared.T * groups[inner].copies.repeat(q)) @ shared
+        across = weighted @ left.T
+        within = np.block([[own.toarray(), across], [across.T, within]])
+        last = sparse.bsr_array((values[:, :, None], columns, pointer), shape=(count * q, c))
+        whole = sparse.hstack([shared, last]).tobsr(blocksize=(q, 1))
+        whole.sort_indices()
+        pointer, columns = whole.indptr.astype(np.intp), whole.indices.astype(np.intp)
+        values = np.ascontiguousarray(whole.data[:, :, 0])
+    return Reduced(roots, pointer, columns, values, within, groups, float(copies @ rows.repeats))
+
+
+def _grams(z: Array, codes: Array) -> Array:
+    products = outer(z.T, z.T).reshape(len(codes), -1)
+    sums = np.array([np.bincount(codes, column) for column in products.T])
+    return sums.T.reshape(-1, len(z), len(z))
+
+
+def _spread(z: Array, codes: Array) -> Array:
+    """z (q, rows) as a sparse matrix (rows, groups × q)."""
+    from scipy import sparse
+
+    q, rows = z.shape
+    columns = (codes[:, None] * q + np.arange(q)).ravel()
+    return sparse.csr_array((z.T.ravel(), columns, np.arange(rows + 1) * q))
+
+
+def rough_fit(rows: Matrices) -> dict[str, Array]:
+    """Least squares for β, and the residuals' sd about it and within the groups."""
+    scale, n = np.sqrt(rows.weights), rows.weights.sum()
+    x, y = rows.x.T * scale, (rows.y - rows.offset) * scale
+    # The columns are orthonormal. A second round removes what rounding left of a distant mean.
+    estimate = x @ y / n
+    estimate += x @ (y - estimate @ x) / n
+    left, freedom = np.concatenate([x, [y := y - estimate @ x]]), n
+    for z, codes in zip(rows.z, rows.groups, strict=True):
+        _, roots, _, left = project(z.T * scale, left, codes)
+        freedom = min(freedom, n - np.count_nonzero(roots.diagonal(axis1=1, axis2=2)))
+    gram = left @ left.T
+    sizes, axes = np.linalg.eigh(gram[:-1, :-1])
+    axes, sizes = axes[:, sizes > 1e-12 * n], sizes[sizes > 1e-12 * n]
+    unexplained = left[-1] - axes @ (gram[-1, :-1] @ axes / sizes) @ left[:-1]
+    spread, freedom = np.sqrt(y @ y / n), freedom - len(sizes)
+    noise = np.sqrt(unexplained @ unexplained / freedom) if freedom > 0.5 else spread
+    return {"least_squares": estimate, "residual_sd": np.array([spread, noise])}
