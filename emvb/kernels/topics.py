@@ -93,7 +93,7 @@ def mean_field(
     copies: Array,
     alpha: float,
     memory: Array,
-    tol: float,
+    tols: Array,
 ) -> tuple[Array, Array]:
     """Each document's bound (batch, documents), and expected counts shaped like `odds`.
 
@@ -101,7 +101,7 @@ def mean_field(
     a document's words each topic explains, from which the next call climbs. With α < 1 a topic
     that a document has dropped never returns that way. So a document also climbs from equal
     shares, and keeps the better end, whenever its bound has drifted from the one after its last
-    such try, which is the last entry.
+    such try, which is the last entry. A climb ends once a step moves under `tols` (batch,) words.
     """
     batch, _, k = odds.shape
     documents, widest = len(copies), k
@@ -128,9 +128,9 @@ def mean_field(
                 known += memory[s, d, j]
             bound, best = np.nan, 0
             if known > 0:
-                bound = _climb(table, weights, size, alpha, tol, works[0])
+                bound = _climb(table, weights, size, alpha, tols[s], works[0])
             if not abs(bound - memory[s, d, k]) < _DRIFT:
-                other = _climb(table, weights, size, alpha, tol, works[1])
+                other = _climb(table, weights, size, alpha, tols[s], works[1])
                 if other > bound or math.isnan(bound):
                     bound, best = other, 1
                 memory[s, d, k] = bound
@@ -153,17 +153,19 @@ def soften(
     copies: Array,
     smoothing: tuple[float, float],
     sweeps: int,
-) -> None:
+) -> float:
     """Improve a start, `tallies` (vocabulary, k) of words by topic, in place.
 
     These are the mean-field updates with means in place of exp E ln, and `smoothing` (α, η) as
     the concentrations. They climb no bound, but nor do they lock a rare word or topic out.
+    Returns ln p(words | proportions, topics) in the last sweep.
     """
     vocabulary, k = tallies.shape
     width = k + -k % LANES
     topics, slopes = np.zeros((vocabulary, width)), np.zeros((vocabulary, width))
-    shares, pull, sizes = np.ones((len(copies), width)), np.zeros(width), np.empty(k)
-    for _ in range(sweeps):
+    shares, pull, sizes = np.full((len(copies), width), 1 / k), np.zeros(width), np.empty(k)
+    fit = 0.0
+    for sweep in range(sweeps):
         for j in range(k):
             sizes[j] = vocabulary * smoothing[1]
         for word in range(vocabulary):
@@ -178,12 +180,19 @@ def soften(
                 for j in range(0, width, LANES):
                     mass += load(shares, (d, j)) * load(topics, (word, j))
                 ratio = counts[t] / total(mass)
+                if sweep == sweeps - 1:
+                    fit += copies[d] * counts[t] * math.log(total(mass))
                 for j in range(0, width, LANES):
                     store(pull, (j,), load(pull, (j,)) + ratio * load(topics, (word, j)))
                     slope = copies[d] * ratio * load(shares, (d, j))
                     store(slopes, (word, j), load(slopes, (word, j)) + slope)
+            length = 0.0
             for j in range(k):
                 shares[d, j], pull[j] = smoothing[0] + shares[d, j] * pull[j], 0.0
+                length += shares[d, j]
+            for j in range(k):
+                shares[d, j] /= length
         for word in range(vocabulary):
             for j in range(k):
                 tallies[word, j] = topics[word, j] * slopes[word, j]
+    return fit

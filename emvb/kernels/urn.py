@@ -2,8 +2,9 @@
 
 A document's topics are then draws from a Pólya urn: after i words, of which n_j came from topic
 j, the next comes from j with probability (α + n_j) / (k α + i). Document d owns the entries
-`starts[d]:starts[d + 1]` of `tokens`, one for each word said. The other arguments and the results
-are those of `kernels.topics`.
+`starts[d]:starts[d + 1]` of `tokens`, one for each word said. The other arguments and the first two
+results are those of `kernels.topics`. The third is (2, batch, documents, k): E n and E n² at the
+end of each document.
 """
 
 from functools import lru_cache
@@ -53,9 +54,8 @@ def count_recursion(
     tokens: Array,
     copies: Array,
     alpha: float,
-    uses: Array,
     states: tuple[Array, Array, Array],
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     """Forward-backward over `count_vectors`: 2 k C(length + k, k) steps for a document.
 
     The order of the tokens changes nothing but the scaling, for which every stretch of them
@@ -69,6 +69,7 @@ def count_recursion(
     forward, backward = np.empty(offsets[-1]), np.empty((2, sizes[-1]))
     scales, base, shares = np.empty(len(sizes)), np.full(k, alpha), np.empty(k)
     bounds, expected = np.zeros((batch, len(copies))), np.zeros(odds.shape)
+    moments = np.zeros((2, batch, len(copies), k))
     for s in range(batch):
         for d in range(len(copies)):
             length = starts[d + 1] - starts[d]
@@ -91,8 +92,10 @@ def count_recursion(
                 bounds[s, d] += np.log(mass / (k * alpha + i))
             for state in range(sizes[length]):
                 backward[length % 2, state] = 1.0
-            for j in range(k):
-                uses[s, d, j] = 0.0
+                for j in range(k):
+                    uses = counts[state, j] + (j == k - 1) * length
+                    moments[0, s, d, j] += forward[offsets[length] + state] * uses
+                    moments[1, s, d, j] += forward[offsets[length] + state] * uses * uses
             for i in range(length - 1, -1, -1):
                 word, now = tokens[starts[d] + i], i % 2
                 base[k - 1] = alpha + i
@@ -108,9 +111,8 @@ def count_recursion(
                             ahead += flow
                     backward[now, state] = ahead * scales[i]
                 for j in range(k):
-                    uses[s, d, j] += shares[j]
                     expected[s, word, j] += copies[d] * shares[j]
-    return bounds, expected
+    return bounds, expected, moments
 
 
 @kernel
@@ -120,11 +122,10 @@ def gibbs(
     tokens: Array,
     copies: Array,
     alpha: float,
-    uses: Array,
     labels: Array,
     sweeps: int,
     rng: Rng,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     """Redraw each word's topic given the others, and average the probabilities over `sweeps`.
 
     `labels` (batch, tokens) holds the chains: topics counted from 1, or 0 before the first draw.
@@ -132,6 +133,7 @@ def gibbs(
     """
     batch, _, k = odds.shape
     totals, expected = np.zeros((batch, len(copies))), np.zeros(odds.shape)
+    moments = np.zeros((2, batch, len(copies), k))
     held, shares = np.empty(k), np.empty(k)
     for s in range(batch):
         for d in range(len(copies)):
@@ -139,7 +141,7 @@ def gibbs(
             if first == last:
                 continue
             for j in range(k):
-                held[j], uses[s, d, j] = alpha, 0.0
+                held[j] = alpha
             for t in range(first, last):
                 if labels[s, t] > 0:
                     held[int(labels[s, t]) - 1] += 1
@@ -162,7 +164,6 @@ def gibbs(
                     if sweep >= 0:
                         scale = 1 / (mass * sweeps)
                         for j in range(k):
-                            uses[s, d, j] += shares[j] * scale
                             expected[s, word, j] += copies[d] * shares[j] * scale
                         product *= odds[s, word, topic]
                         if product < _NEGLIGIBLE:
@@ -171,6 +172,8 @@ def gibbs(
                     joint += np.log(product)
                     for j in range(k):
                         joint += lgamma(held[j])
+                        moments[0, s, d, j] += (held[j] - alpha) / sweeps
+                        moments[1, s, d, j] += (held[j] - alpha) ** 2 / sweeps
             constant = lgamma(k * alpha) - lgamma(k * alpha + last - first) - k * lgamma(alpha)
             totals[s, d] = joint / sweeps + constant
-    return totals, expected
+    return totals, expected, moments

@@ -23,7 +23,7 @@ def random_odds(k, batch=2):
 
 
 def enumerated(odds, document, alpha):
-    """ln p(words), E ln p(words, topics) and the expected counts, from every assignment."""
+    """ln p(words), E ln p(words, topics), E counts and E uses², from every assignment."""
     k, length = odds.shape[1], len(document)
     chosen = np.eye(k)[np.array(list(itertools.product(range(k), repeat=length)), dtype=int)]
     joint = (gammaln(alpha + chosen.sum(axis=1)) - gammaln(alpha)).sum(axis=1)
@@ -31,25 +31,32 @@ def enumerated(odds, document, alpha):
     joint += (chosen * np.log(odds[document])).sum(axis=(1, 2))
     expected = np.zeros_like(odds)
     np.add.at(expected, document, np.tensordot(softmax(joint), chosen, 1))
-    return logsumexp(joint), softmax(joint) @ joint, expected
+    return (
+        logsumexp(joint),
+        softmax(joint) @ joint,
+        expected,
+        softmax(joint) @ chosen.sum(axis=1) ** 2,
+    )
 
 
 def truths(odds, alpha):
     cases = [[enumerated(member, document, alpha) for document in DOCUMENTS] for member in odds]
-    return [np.array([[case[part] for case in row] for row in cases]) for part in range(3)]
+    return [np.array([[case[part] for case in row] for row in cases]) for part in range(4)]
 
 
-def run_mean_field(odds, alpha, memory, tol=1e-11):
-    return mean_field(odds, STARTS, TOKENS, np.ones(len(TOKENS)), COPIES, alpha, memory, tol)
+def run_mean_field(odds, alpha, memory):
+    tols = np.full(len(odds), 1e-11)
+    return mean_field(odds, STARTS, TOKENS, np.ones(len(TOKENS)), COPIES, alpha, memory, tols)
 
 
 @pytest.mark.parametrize(("k", "alpha"), [(1, 1.0), (2, 0.05), (3, 0.7), (5, 4.0)])
 def test_count_recursion_equals_enumeration(k, alpha):
-    odds, uses = random_odds(k), np.empty((2, 4, k))
-    bounds, expected = count_recursion(
-        odds, STARTS, TOKENS, COPIES, alpha, uses, count_vectors(k, 6)
+    odds = random_odds(k)
+    bounds, expected, (uses, squares) = count_recursion(
+        odds, STARTS, TOKENS, COPIES, alpha, count_vectors(k, 6)
     )
-    likelihoods, _, counts = truths(odds, alpha)
+    likelihoods, _, counts, second = truths(odds, alpha)
+    assert_allclose(squares, second, atol=1e-12)
     assert_allclose(bounds, likelihoods, atol=1e-12)
     assert_allclose(uses, counts.sum(axis=2), atol=1e-12)
     assert_allclose(expected, np.einsum("d,sdwj->swj", COPIES, counts), atol=1e-12)
@@ -57,13 +64,12 @@ def test_count_recursion_equals_enumeration(k, alpha):
 
 def test_count_recursion_on_a_long_document_equals_quadrature():
     odds, tokens = np.array([[[0.8, 0.1], [0.2, 0.9]]]), np.tile([0, 0, 1], 500)
-    bound, _ = count_recursion(
+    bound, *_ = count_recursion(
         odds,
         np.array([0, 1500]),
         tokens,
         np.ones(1),
         2.0,
-        np.empty((1, 1, 2)),
         count_vectors(2, 1500),
     )
 
@@ -117,10 +123,13 @@ def test_a_bad_member_spoils_only_itself():
 
 
 def test_gibbs_converges_to_the_posterior():
-    odds, uses, rng = random_odds(3), np.zeros((2, 4, 3)), np.random.default_rng(0)
+    odds, rng = random_odds(3), np.random.default_rng(0)
     labels = np.zeros((2, len(TOKENS)))
-    joints, expected = gibbs(odds, STARTS, TOKENS, COPIES, 0.7, uses, labels, 40_000, rng)
-    _, means, counts = truths(odds, 0.7)
+    joints, expected, (uses, squares) = gibbs(
+        odds, STARTS, TOKENS, COPIES, 0.7, labels, 40_000, rng
+    )
+    _, means, counts, second = truths(odds, 0.7)
+    assert_allclose(squares, second, rtol=0.05, atol=0.01)
     assert_allclose(joints, means, atol=0.05)
     assert_allclose(uses, counts.sum(axis=2), atol=0.05)
     assert_allclose(expected, np.einsum("d,sdwj->swj", COPIES, counts), atol=0.03)

@@ -1,0 +1,5 @@
+"""Latent Dirichlet allocation."""
+
+from emvb.models.topics.model import LDA
+
+__all__ = ["LDA"]

@@ -1,0 +1,56 @@
+"""Topics to start from: clusters of documents, improved by updates that lock nothing out.
+
+Mean-field updates under sparse priors keep whichever words and topics they are first given, so
+the start decides most of the final bound.
+"""
+
+import numpy as np
+from scipy import sparse
+
+from emvb.arrays import Array, Rng
+from emvb.kernels.clustering import partition
+from emvb.kernels.simd import padded
+from emvb.kernels.topics import soften
+from emvb.models.topics.documents import Bags
+
+_CANDIDATES = 4
+_TRIAL_SWEEPS, _LATER_SWEEPS = 20, 60
+_EXTRA_DIRECTIONS, _POWER_STEPS = 10, 3
+
+
+def starting_topics(bags: Bags, k: int, alpha: float, eta: float, count: int, rng: Rng) -> Array:
+    """(count, k, vocabulary) the most promising first."""
+    smoothing = float(np.clip(alpha, 0.02, 0.5)), float(np.clip(eta, 0.02, 0.2))
+    points, weights = padded(_directions(bags, k, rng).T.copy()), padded(bags.copies, 0)
+    tried = []
+    for attempt in range(max(count, _CANDIDATES)):
+        # The noise parts topics that got the same documents, and makes later attempts differ.
+        shares = rng.dirichlet(np.ones(k), len(bags.copies))
+        if attempt < _CANDIDATES:
+            labels = partition(points, weights, rng.random((k, 4)), True, 10)[: len(shares)]
+            shares = 0.02 * shares + (labels[:, None] == np.arange(k))
+        tallies = bags.matrix.T @ (shares * bags.copies[:, None])
+        tallies *= rng.gamma(100, 0.01, tallies.shape)
+        tried.append((soften(tallies, *bags.entries, smoothing, _TRIAL_SWEEPS), tallies))
+    best = [tallies for _, tallies in sorted(tried, key=lambda pair: -pair[0])[:count]]
+    for tallies in best:
+        soften(tallies, *bags.entries, smoothing, _LATER_SWEEPS)
+    topics = np.array(best).mT + smoothing[1] / 2
+    return topics / topics.sum(axis=-1, keepdims=True)
+
+
+def _directions(bags: Bags, k: int, rng: Rng) -> Array:
+    """(documents, ≤ k) unit vectors in the leading singular space, by a randomised SVD.
+
+    The counts are first scaled so that their noise is about even, as in correspondence analysis.
+    """
+    said = bags.copies @ bags.matrix
+    by_document = sparse.diags_array(np.sqrt(bags.copies / np.maximum(bags.lengths, 1)))
+    scaled = by_document @ bags.matrix @ sparse.diags_array((said + said.mean()) ** -0.5)
+    basis = np.linalg.qr(rng.standard_normal((len(bags.copies), k + _EXTRA_DIRECTIONS)))[0]
+    for _ in range(_POWER_STEPS):
+        basis = np.linalg.qr(scaled @ (scaled.T @ basis))[0]
+    loadings = scaled.T @ basis
+    variances, axes = np.linalg.eigh(loadings.T @ loadings)
+    points = basis @ axes[:, -k:] * np.sqrt(np.abs(variances[-k:]))
+    return points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-12)
