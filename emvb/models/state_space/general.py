@@ -1,0 +1,88 @@
+"""The linear-Gaussian state-space model: what it declares, and which conventions identify it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from emvb.data import Data
+from emvb.data.columns import automatic_name
+from emvb.data.profile import Profile
+from emvb.errors import InputError, require_count
+from emvb.joint import Joint
+from emvb.layouts import edges_of
+from emvb.models.state_space.blocks import state_variances
+from emvb.models.state_space.chain import ChainModel, noise_of
+from emvb.models.state_space.linear import Linear
+from emvb.priors.part import Setting
+
+MOST_COORDINATES, MOST_COLUMNS = 50, 2000
+#: The first states' covariance is estimated from this many sequences for each coordinate, and 5.
+_SEQUENCES = 5
+
+
+@dataclass(frozen=True)
+class StateSpace(ChainModel):
+    """A state x of k coordinates that moves linearly, and is seen linearly through noise:
+
+        x_1   ~ N(initial_mean, initial_covariance)
+        x_t+1 ~ N(drift + transition x_t, state_covariance)
+        y_t   ~ N(offsets + loadings x_t, diag(observation_variances))
+
+    The state's origin and scale are arbitrary, so three blocks are held unless `fixed` gives them
+    a meaning. `initial_mean` is 0 unless `offsets` are fixed, `state_covariance` is I unless
+    `loadings` are fixed, and `initial_covariance` is the same unless there are many sequences.
+    """
+
+    k: int
+
+    name: ClassVar[str] = "state-space"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "k", require_count("k", self.k, most=MOST_COORDINATES))
+
+    def check(self, data: Data) -> None:
+        super().check(data)
+        if (d := len(data.columns)) > MOST_COLUMNS:
+            raise InputError(
+                f"the data have {d:,} columns, and a state-space model takes {MOST_COLUMNS:,}; "
+                "time must run down the rows"
+            )
+
+    def profile(self, data: Data) -> Profile:
+        """Adds the number of different first rows, which a weight and a repeat leave the same."""
+        profile, firsts = super().profile(data), data.values[edges_of(data)[:-1]]
+        starts = len(np.unique(np.nan_to_num(firsts, nan=np.inf), axis=0)) if len(firsts) > 1 else 1
+        return replace(profile, extras={**profile.extras, "starts": np.array([starts])})
+
+    def held(self, profile: Profile) -> Mapping[str, Any]:
+        held = self._conventions(self.fixed)
+        if "starts" not in profile.extras:
+            # A simulation has no data for these to follow.
+            stated = {key.partition("_")[0] for key in self.prior}
+            held |= {name: 0.0 for name in ("drift", "offsets") if name not in stated}
+        if profile.extras.get("starts", [1])[0] < _SEQUENCES * (self.k + 1):
+            scale = np.diag(state_variances(self.k, self.fixed, noise_of(profile)))
+            held["initial_covariance"] = self.fixed.get("state_covariance", scale)
+        return held | dict(self.fixed)
+
+    @staticmethod
+    def _conventions(fixed: Mapping[str, Any]) -> dict[str, Any]:
+        origin = {} if "offsets" in fixed else {"initial_mean": 0.0}
+        return origin if "loadings" in fixed else origin | {"state_covariance": 1.0}
+
+    def holding(self, values: Mapping[str, Any]) -> Self:
+        """Holding a block that was to be estimated releases none of the conventions."""
+        before, after = self._conventions(self.fixed), self._conventions({**self.fixed, **values})
+        kept = {n: v for n, v in before.items() if n not in after and n not in self.fixed}
+        return super().holding(kept | dict(values))
+
+    def assemble(self, setting: Setting) -> Joint:
+        return Linear(dimension=self.k).bind(setting)
+
+    def blank_columns(self, stated: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+        sizes = [np.size(stated.get("loadings", ())) // self.k]
+        sizes += [np.size(v) for n, v in stated.items() if n.startswith(("observation", "offsets"))]
+        return {automatic_name(j): () for j in range(max(1, *sizes))}

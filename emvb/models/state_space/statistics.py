@@ -1,0 +1,160 @@
+"""Given the states, the model is three regressions. These are their expected sums of squares.
+
+    outputs     y_tj     on (1, x_t), one regression for each column
+    dynamics    x_t+1    on (1, x_t)
+    start       x_1      on 1
+
+Sums are taken of residuals from the parameters of the E-step, so that none cancel.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from emvb.arrays import Array, Parameters
+from emvb.kernels import paths
+from emvb.kernels.kalman import Spread, System
+from emvb.kernels.linalg import diagonal, invert
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """Groups of regressions, each of r responses on p regressors u, the first of which is 1.
+
+    Attributes:
+        products: (batch, groups, p + r, p + r) Σ E[z zᵀ] for z = (u, e), where e is the residual
+            from `origin`, less count × `noise` in the corner that e has to itself.
+        resolved: (batch, groups, r, r) Σ (`noise` − Cov e): how much of the noise the rows reveal.
+        origin: (batch, groups, r, p) the E-step's coefficients.
+        noise: (batch, groups, r, r) the E-step's covariance of e.
+    """
+
+    products: Array
+    resolved: Array
+    origin: Array
+    noise: Array
+
+    def __add__(self, other: "Regression") -> "Regression":
+        products, resolved = self.products + other.products, self.resolved + other.resolved
+        return replace(self, products=products, resolved=resolved)
+
+    @property
+    def count(self) -> Array:
+        return self.products[..., 0, 0]
+
+    def cross(self, coefficients: Array) -> Array:
+        """Σ E[e uᵀ] for the residuals e from any coefficients."""
+        p, move = self.origin.shape[-1], coefficients - self.origin
+        return self.products[..., p:, :p] - move @ self.products[..., :p, :p]
+
+    def _excess(self, coefficients: Array) -> Array:
+        p, move = self.origin.shape[-1], coefficients - self.origin
+        old, new = self.products[..., :p, p:], self.cross(coefficients)
+        return self.products[..., p:, p:] - move @ old - new @ move.mT
+
+    def scatter(self, coefficients: Array) -> Array:
+        """Σ E[e eᵀ] for the residuals e from any coefficients."""
+        scatter = self._excess(coefficients) + self.count[..., None, None] * self.noise
+        return (scatter + scatter.mT) / 2
+
+    def squares(self, coefficients: Array, bold: bool = False) -> tuple[Array, Array]:
+        """A count and a sum of squares (batch, groups), whose ratio updates a scalar variance.
+
+        EM's count is the number of residuals, most of which only repeat the old variance when that
+        is small. MacKay (1992) takes the same amount off both, which leaves the fixed point alone:
+        the `bold` count is Σ (1 − Var e / variance), and the squares are Σ (E e)².
+        """
+        excess, noise = self._excess(coefficients)[..., 0, 0], self.noise[..., 0, 0]
+        count = self.count
+        if bold:
+            effective = self.resolved[..., 0, 0] / noise
+            # The variance falls at most tenfold, since the other blocks may yet call it back.
+            enough = np.maximum(effective, -excess / (0.9 * noise))
+            count = np.where(effective > 0, np.minimum(enough, count), count)
+        return count, excess + count * noise
+
+    def solve(self, coefficients: Array, free: Array, mean: Array, precision: Array) -> Array:
+        """The coefficients with their `free` (p,) columns at the maximum of Q + ln prior.
+
+        The prior makes each entry N(`mean`, 1 / `precision`), and is flat where that is 0.
+        """
+        r, p = coefficients.shape[-2:]
+        slope, curvature = self.cross(coefficients), self.products[..., None, :p, :p]
+        if precision.any():
+            weights = invert(self.noise)
+            slope = weights @ slope + precision * (mean - coefficients)
+            if (self.noise * (1 - np.eye(r))).any():
+                # Correlated noise and a prior together tie the responses into one system.
+                product = weights[..., None, :, None] * curvature[..., None, :]
+                curvature = product.reshape(*slope.shape[:2], 1, r * p, r * p)
+                slope, free = slope.reshape(curvature.shape[:-1]), np.tile(free, r)
+                precision = precision.reshape(-1, 1, r * p)
+            else:
+                curvature = diagonal(weights)[..., None, None] * curvature
+            curvature = curvature + precision[..., None] * np.eye(len(free))
+        if not free.all():
+            curvature = np.where(free & free[:, None], curvature, np.eye(len(free)))
+        move = invert(curvature) @ (slope * free)[..., None]
+        return coefficients + move.reshape(coefficients.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """The three regressions, and whether q(x) keeps the state's coordinates independent."""
+
+    outputs: Regression
+    dynamics: Regression
+    start: Regression
+    separate: bool = False
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(
+            self.outputs + other.outputs,
+            self.dynamics + other.dynamics,
+            self.start + other.start,
+            self.separate,
+        )
+
+
+class Means(NamedTuple):
+    """The means under q(x) of x_t, v_t and w_t, as `paths.add_products` takes them."""
+
+    states: Array
+    errors: Array
+    shocks: Array
+
+
+def coefficients_of(blocks: Parameters) -> Parameters:
+    """The coefficients (batch, groups, r, p) of each regression, from batches of the blocks."""
+    outputs = np.concatenate([blocks["offsets"][..., None], blocks["loadings"]], axis=-1)
+    dynamics = np.concatenate([blocks["drift"][..., None], blocks["transition"]], axis=-1)
+    start = blocks["initial_mean"][:, None, :, None]
+    return {"outputs": outputs[:, :, None], "dynamics": dynamics[:, None], "start": start}
+
+
+def summarise(
+    system: System, means: Means, spread: Spread, edges: Array, weights: Array, separate: bool
+) -> Statistics:
+    """The statistics of q(x), from its means and its summed covariances."""
+    size, d, k = system.loadings.shape
+    outputs, dynamics = np.zeros((size, d, k + 2, k + 2)), np.zeros((size, 1, 2 * k + 1, 2 * k + 1))
+    paths.add_products(*means, edges, weights, outputs, dynamics[:, 0])
+    first = np.ones((size, 1, len(weights), k + 1))
+    first[:, 0, :, 1:] = means.states[:, edges[:-1]] - system.initial_mean[:, None]
+    start = (first.mT * weights) @ first
+    initial = spread.start - weights.sum() * system.initial_covariance
+
+    def regression(products: Array, covariance: Array, origin: Array, noise: Array) -> Regression:
+        products[..., 1:, 1:] += covariance
+        r = noise.shape[-1]
+        return Regression(products, -covariance[..., -r:, -r:], origin, noise)
+
+    origins, noise = coefficients_of(system._asdict()), system.observation_variances
+    shock, first_covariance = system.state_covariance[:, None], system.initial_covariance[:, None]
+    return Statistics(
+        regression(outputs, spread.outputs, origins["outputs"], noise[..., None, None]),
+        regression(dynamics, spread.dynamics[:, None], origins["dynamics"], shock),
+        regression(start, initial[:, None], origins["start"], first_covariance),
+        separate,
+    )
