@@ -1,0 +1,110 @@
+"""The exact E-step that a structure allows, and the verdict that `explain` gives on it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from emvb import elimination
+from emvb.arrays import Array
+from emvb.elimination import Route
+from emvb.ppl.user.integrating import Integration, ladder
+from emvb.ppl.user.scores import Expected, Theta
+from emvb.ppl.user.structure import Structure
+from emvb.ppl.user.summing import Summation
+
+type Exact = Summation | Integration
+
+VARIABLE_ELIMINATION = "variable elimination"
+#: A rule serves if it is within this many nats of the finest.
+QUADRATURE_ERROR = 1e-4
+#: Up to this many settings, an E-step costs a modest amount for each row.
+_MODEST = 400
+
+
+def closed(route: Route, obstacle: str) -> Route:
+    return replace(route, open=False, reason=f"{route.reason}, but {obstacle}")
+
+
+def propose(structure: Structure) -> tuple[Route, Exact | None]:
+    """The route that the factor graph shows, and an E-step by it if it is affordable."""
+    route, radices = elimination.route(structure.graph), structure.sites.radices
+    if radices.all() and structure.widest > 1 and route.name == elimination.ENUMERATION:
+        route = replace(route, name=VARIABLE_ELIMINATION)
+    if not route.affordable:
+        return route, None
+    exact: Exact | None
+    if radices.all():
+        exact = Summation.of(structure)
+    else:
+        exact = Integration(structure)
+        if structure.is_gaussian:
+            size = f"{exact.dimension:,} coordinate(s)"
+            reason = route.reason.partition("; they form a chain")[0]
+            name = route.name if radices.any() else elimination.CLOSED_FORM
+            route = replace(route, name=name, reason=reason, formula=f"blocks of up to {size}")
+        else:
+            exact = replace(exact, rule=ladder(exact.dimension)[0])
+        exact = exact if exact.fits else None
+    if exact is None:
+        return closed(route, "the tables for this model's terms would not fit in memory"), None
+    return route, exact
+
+
+def costed(route: Route, exact: Exact, theta: Theta) -> Route:
+    """The route at the cost of the E-step that takes it."""
+    power = math.log10(work(exact, theta))
+    return replace(route, log10_operations=power, linear=route.linear and exact.settings <= _MODEST)
+
+
+def one_pass(structure: Structure, theta: Theta) -> float:
+    """Roughly the nanoseconds that the terms take at one setting."""
+    scores, z = structure.scores, structure.sites.initial[None, None]
+    return 0.7 * scores.program.cells(next(scores.passes(theta, z))[1]) + scores.elements
+
+
+def work(exact: Exact, theta: Theta) -> float:
+    """Roughly the nanoseconds that an exact E-step takes, for each member of a large batch."""
+    scores, each = exact.scores, one_pass(exact.structure, theta)
+    if isinstance(exact, Integration):
+        d, iterations = exact.dimension, 5 if exact.rule else 1
+        algebra = exact.buckets.count * (100 + d**3 / 5)
+        return exact.settings * each + iterations * (3 * (d + 1) * each + algebra)
+    if scores.built_in:
+        each = 0.7 * scores.program.cells(scores.program.run(*theta)) / exact.settings
+    return 100 + exact.settings * (each + exact.buckets.count * (2 if exact.is_flat else 10))
+
+
+def in_pieces(exact: Exact, theta: Theta) -> list[slice]:
+    """The members of a batch, as many at a time as suits the E-step."""
+    step = exact.scores.members_at_once(exact.settings)
+    return [slice(start, start + step) for start in range(0, len(theta[0]), step)]
+
+
+def log_likelihood(exact: Exact, theta: Theta) -> Array:
+    return np.concatenate([exact.infer([x[own] for x in theta])[0] for own in in_pieces(exact, theta)])
+
+
+def likelihood(exact: Exact, theta: Theta, runs: Array | None = None) -> tuple[Array, list[Array]]:
+    """ln p(x; θ) and its gradient, which by Fisher's identity is that of Q."""
+    values, slopes = [], []
+    for own in in_pieces(exact, theta):
+        value, q = exact.infer(some := [each[own] for each in theta])
+        values.append(value)
+        slopes.append(q.own_slopes(some))
+    return np.concatenate(values), list(map(np.concatenate, zip(*slopes, strict=True)))
+
+
+def posterior(exact: Exact, theta: Theta) -> Expected:
+    """p(z | x; θ) for a batch of any size."""
+    qs = [replace(exact.infer([x[own] for x in theta])[1], run=None) for own in in_pieces(exact, theta)]
+    z = qs[0].z if isinstance(exact, Summation) else np.concatenate([q.z for q in qs])
+    return replace(qs[0], z=z, weights=np.concatenate([q.weights for q in qs]))
+
+
+def accurate(exact: Integration, theta: Theta) -> Integration | None:
+    """The coarsest rule that agrees with the finest at each θ, or None if none does."""
+    *rules, finest = exact, *exact.finer()
+    truth = log_likelihood(finest, theta)
+    allowed = QUADRATURE_ERROR * max(1, exact.buckets.count / 1000)
+    return next((r for r in rules if (np.abs(log_likelihood(r, theta) - truth) < allowed).all()), None)

@@ -1,0 +1,80 @@
+"""The values that a discrete latent variable can take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from emvb.arrays import Array
+from emvb.errors import InputError
+from emvb.ppl.user.tape.program import Node, Program
+
+#: The most states of one scalar, and how far from 0 those of a custom distribution are sought.
+MOST_STATES, _WINDOW = 100_000, 256
+
+#: For each distribution, the parameters that are its least and greatest value; None stands for 0.
+_LIMITS = {
+    "binomial": (None, 0),
+    "betabinomial": (None, 0),
+    "multinomial": (None, 0),
+    "dirichlet_multinomial": (None, 0),
+    "discrete_uniform": (0, 1),
+    "hypergeometric": (None, 2),
+}
+_REMEDY = "list them, as in from_pymc(..., states={{{name!r}: range(50)}})"
+
+
+def family_of(variable: Any) -> str:
+    return str(getattr(variable.owner.op, "name", "")).lower().replace("beta_b", "betab")
+
+
+def stated(name: str, given: Any) -> tuple[int, ...]:
+    """The user's list."""
+    values = np.asarray(given)
+    if values.ndim != 1 or values.dtype.kind not in "iu" or not 0 < len(values) <= MOST_STATES:
+        raise InputError(f"the states of {name} must be 1 to {MOST_STATES:,} whole numbers")
+    return tuple(np.unique(values).tolist())
+
+
+def declared(variable: Any, parameters: Callable[[], list[Node]]) -> tuple[int, ...] | None:
+    """The states that one of PyMC's own distributions has, or None for any other."""
+    family = family_of(variable)
+    if family == "bernoulli":
+        return 0, 1
+    if family == "categorical":
+        return tuple(range(parameters()[0].shape[-1]))
+    if family not in _LIMITS:
+        return None
+    ends = [None if index is None else parameters()[index] for index in _LIMITS[family]]
+    remedy = _REMEDY.format(name=variable.name)
+    if any(end and end.value is None for end in ends):
+        raise InputError(f"the values of {variable.name} depend on another variable; {remedy}")
+    low, high = int(ends[0].array.min()) if ends[0] else 0, int(ends[1].array.max())  # type: ignore[union-attr]
+    if high - low >= MOST_STATES:
+        raise InputError(f"{variable.name} has more than {MOST_STATES:,} possible values")
+    return tuple(range(low, high + 1))
+
+
+def probed(
+    name: str, node: Node, density: Node, in_range: Sequence[Node], others: dict[Node, Array]
+) -> tuple[int, ...]:
+    """The states of a custom distribution, found by giving every element each value in turn.
+
+    An index runs from 0 to the end of the shortest array that it is used on.
+    """
+    program = Program([node, *others], [density, *in_range])
+
+    def at(state: int) -> tuple[bool, list[bool]]:
+        own = np.full((1, 1, *[1] * node.ndim), state)
+        scores, *holds = program(own, *(value[None, None] for value in others.values()))
+        return bool(np.isfinite(scores).any()), [bool(each.all()) for each in holds]
+
+    if (usual := at(0)[1]) != at(MOST_STATES)[1]:
+        return tuple(range(next(state for state in range(MOST_STATES + 1) if at(state)[1] != usual)))
+    if not (at(-_WINDOW)[0] or at(_WINDOW)[0]):
+        if found := tuple(state for state in range(-_WINDOW, _WINDOW) if at(state)[0]):
+            return found
+    raise InputError(
+        f"no limit was found to the values of {name}, so they cannot be summed over; "
+        + _REMEDY.format(name=name)
+    )
