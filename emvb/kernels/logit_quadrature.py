@@ -3,7 +3,7 @@
 The quadrature is adaptive: centred at each group's mode and scaled by its curvature, so that
 u = mode + Wᵀ t. The rule in t is the trapezoid, not Gauss–Hermite. A group of all successes has a
 posterior with a wall on one side, which no polynomial follows, whereas the trapezoid's error is
-known: e^(−2π²/h²) from the Gaussian, and e^(−π²/hb) from a logit that rises by b for each unit of t.
+known: e^(−2π²/h²) from the Gaussian, and e^(−π²/hb) from a logit of slope b in t.
 The integrand is log-concave, so the lattice is walked outwards until it is negligible.
 """
 
@@ -30,7 +30,7 @@ class Integrals(NamedTuple):
     Attributes:
         logs: (batch, groups) ln of each integral.
         means, covariances: (batch, groups, d) and (batch, groups, d, d), of each u.
-        chances, spreads: (batch, rows) E p and E p (1 − p).
+        chances, spreads, skews: (batch, rows) E p, E p (1 − p) and E p (1 − p) (1 − 2p).
     """
 
     logs: Array
@@ -38,6 +38,7 @@ class Integrals(NamedTuple):
     covariances: Array
     chances: Array
     spreads: Array
+    skews: Array
 
 
 def depth(d: int) -> float:
@@ -131,12 +132,12 @@ def _integrate(
     groups, longest = len(edges) - 1, 0
     for g in range(groups):
         longest = max(longest, edges[g + 1] - edges[g])
-    logs, averages = np.empty((batch, groups)), np.empty((2, batch, rows))
+    logs, averages = np.empty((batch, groups)), np.empty((3, batch, rows))
     modes, roots = np.empty((batch, groups, d)), np.empty((batch, groups, d, d))
     moments = np.empty((batch, groups, d, d + 1))
     # Each row's logit, and then each coordinate of u, as a linear function of (t, 1).
     lines = np.empty((longest + d, d + 1))
-    current, sums = np.empty((longest, 2, LANES)), np.empty((longest, 2, LANES))
+    current, sums = np.empty((longest, 3, LANES)), np.empty((longest, 3, LANES))
     nodes, pulls, products = np.empty((d, LANES)), np.empty((d, LANES)), np.empty((d, d + 1, LANES))
     work, steps, values = np.empty((d + 2, d)), np.empty(d), np.empty(LANES)
     index, seen = np.empty(d, dtype=np.intp), np.empty((d, 3))
@@ -151,8 +152,8 @@ def _integrate(
                 lines[r, d] = offsets[s, start + r]
                 for k in range(d):
                     lines[r, d] += own[r, k] * mode[k]
-                store(sums, (r, 0, 0), splat(0.0))
-                store(sums, (r, 1, 0), splat(0.0))
+                for j in range(3):
+                    store(sums, (r, j, 0), splat(0.0))
             for k in range(d):
                 steepest = 0.0
                 for r in range(size):
@@ -184,6 +185,7 @@ def _integrate(
                         normaliser, chance, spread = logistic(eta)
                         store(current, (r, 0, 0), chance)
                         store(current, (r, 1, 0), spread)
+                        store(current, (r, 2, 0), spread * (1.0 - 2.0 * chance))
                         value += ys[r] * eta - ns[r] * normaliser
                         residual = ys[r] - ns[r] * chance
                     else:
@@ -194,7 +196,7 @@ def _integrate(
                 weight = exp(value)
                 mass += weight
                 for r in range(size):
-                    for j in range(2):
+                    for j in range(3):
                         added = weight * load(current, (r, j, 0))
                         store(sums, (r, j, 0), load(sums, (r, j, 0)) + added)
                 for k in range(d):
@@ -214,7 +216,7 @@ def _integrate(
                 for i in range(d + 1):
                     moments[s, g, k, i] = total(load(products, (k, i, 0))) / whole
             for r in range(size):
-                for j in range(2):
+                for j in range(3):
                     averages[j, s, start + r] = total(load(sums, (r, j, 0))) / whole
     return logs, modes, roots, moments, averages
 

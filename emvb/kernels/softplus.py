@@ -1,6 +1,6 @@
 """E ln(1 + e^η) for η of mean μ and variance v, and two upper bounds on it.
 
-A binomial row's log-density is y η − n ln(1 + e^η), so this is all that a Gaussian q needs. At every
+A binomial row's log-density is y η − n ln(1 + e^η), so this is all that a Gaussian q needs. At any
 (μ, v), `gaussian` ≤ `jaakkola_jordan` ≤ `bohning`, and the bounds hold for any distribution of η.
 """
 
@@ -118,6 +118,32 @@ def bohning(mean: Array, variance: Array) -> Expansion:
     value, chance, spread = softplus(mean)
     zero = np.zeros_like(value)
     return Expansion(value + variance / 8, chance, zero + 1 / 8, spread, zero, zero)
+
+
+@kernel
+def _chain_rule(successes: Array, trials: Array, images: Array, at: Array) -> tuple[Array, Array]:
+    batch, rows, size = images.shape
+    slopes, bends = np.empty((batch, rows, size)), np.empty((batch, rows, size, size))
+    for s in range(batch):
+        for r in range(rows):
+            n = trials[r]
+            slopes[s, r, 0], bends[s, r, 0, 0] = successes[r] - n * at[0, s, r], n * at[2, s, r]
+            for i in range(1, size):
+                rise = 2 * n * images[s, r, i]
+                slopes[s, r, i] = -rise * at[1, s, r]
+                bends[s, r, 0, i] = bends[s, r, i, 0] = rise * at[3, s, r]
+                for j in range(1, size):
+                    bends[s, r, i, j] = 2 * rise * images[s, r, j] * at[4, s, r]
+                bends[s, r, i, i] += 2 * n * at[1, s, r]
+    return slopes, bends
+
+
+def chain_rule(
+    successes: Array, trials: Array, images: Array, at: Expansion
+) -> tuple[Array, Array]:
+    """The gradient and minus the Hessian of y μ − n A(μ, v) in each row's (batch, rows, size) s,
+    where μ = s₀ + a constant, and v = s₁² + s₂² + ... + a constant."""
+    return _chain_rule(successes, trials, images, np.array(at[1:]))
 
 
 #: By the name of the family of q that each one gives, the tightest first.

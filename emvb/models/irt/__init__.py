@@ -1,4 +1,4 @@
-"""Item response theory: P(right) = logistic(intercept + discrimination × ability), ability ~ N(0, 1)."""
+"""Item response theory: logit P(right) = intercept + discrimination × ability, ability ~ N(0, 1)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

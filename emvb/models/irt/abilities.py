@@ -129,9 +129,10 @@ def _curves(beliefs: Beliefs, u: Array) -> Any:
 
 
 def _drawn(table: Array, frequencies: Array, draws: int, rng: Rng) -> tuple[Array, Array]:
-    """Frequency × the histogram, as (batch, nodes, people), and Σ that × ln q."""
-    chances = np.nan_to_num(table / table.sum(axis=1, keepdims=True)).mT
+    """Frequency × the histogram of evenly spaced quantiles from a random start, and Σ that × ln q."""
     # A tallied pattern stands for many people, each with draws of their own.
-    sizes = draws * np.clip(np.ceil(frequencies), 1, 1e6).astype(np.int64)
-    shares = rng.multinomial(sizes, chances) * (frequencies / sizes)[:, None]
-    return shares.mT + 0 * table, (shares * np.log(np.maximum(chances, 1e-300))).sum(axis=(1, 2))
+    sizes = draws * np.maximum(np.ceil(frequencies), 1)
+    chances = table / np.where(frequencies > 0, frequencies, 1)
+    passed = np.floor(sizes * chances.cumsum(axis=1) + rng.random((len(table), 1, len(sizes))))
+    shares = np.diff(passed, axis=1, prepend=0) * (frequencies / sizes)
+    return shares, np.einsum("bkn,bkn->b", shares, np.log(np.maximum(chances, 1e-300)))

@@ -90,7 +90,7 @@ class IRTJoint(Joint):
         return Shard(span, answers, padded(data.frequencies(span.rows), 0))
 
     def memory(self, shard: Shard, q: Q) -> int:
-        return memory_size(len(shard.frequencies), 1) if q.family in BOUNDS else 0
+        return memory_size([len(shard.frequencies)], ((1, ()),)) if q.family in BOUNDS else 0
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
         def step(shard: Shard) -> Local:
@@ -143,7 +143,7 @@ class IRTJoint(Joint):
         return list(map(reason_for, beliefs[SLOPES].mean))
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
-        if self.size > 2 ** min(self.width, 10) - 1 and self.width < 3:
+        if self.width < 3 and self.size >= 2**self.width:
             return [
                 f"{self.width} item(s) cannot identify {self.size} parameters; with so few, use "
                 "discrimination 'fixed'"

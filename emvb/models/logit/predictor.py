@@ -1,8 +1,6 @@
 """Binomial rows with logits η = offset + Σ terms: loadings · u[level], where every u ~ N(0, I)."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +16,16 @@ _MOST_STEPS = 300
 
 
 class Term(NamedTuple):
-    """A sparse matrix Z: each row's level (rows,), out of `count`, and loadings (batch, rows, d)."""
+    """A sparse matrix Z: each row's level (rows,) of `count`, and loadings (batch, rows, d).
+
+    Attributes:
+        parents: The positions of any terms that it is nested in.
+    """
 
     levels: Array
     count: int  # type: ignore[assignment]
     loadings: Array
+    parents: tuple[int, ...] = ()
 
     @property
     def d(self) -> int:
@@ -36,12 +39,9 @@ class Term(NamedTuple):
         """Zᵀ values: (batch, rows, m) becomes (batch, count, d, m)."""
         return to_levels(self.levels, self.count, self.loadings, values)
 
-    def weighted(self, weights: Array) -> "Term":
-        return self._replace(loadings=self.loadings * weights[..., None])
-
-    def precision(self, weights: Array) -> Array:
-        """(batch, count, d, d) the diagonal blocks of I + Zᵀ diag(weights) Z."""
-        return np.eye(self.d) + self.to_levels(self.loadings * weights[..., None])
+    def gram(self, weights: Array) -> Array:
+        """(batch, count, d, d) the diagonal blocks of Zᵀ diag(weights) Z."""
+        return self.to_levels(self.loadings * weights[..., None])
 
 
 class Predictor(NamedTuple):
@@ -69,6 +69,7 @@ class Effects(NamedTuple):
         residuals: (batch, rows) the bound's slope in a row's offset: y − n E p, if it is exact.
         curvatures: (batch, rows) minus the slope of that: n E p (1 − p).
         precisions: (batch, rows) −2 × its slope in `noise`. Only a looser bound makes this differ.
+        skews: (batch, rows) the slope of that in the offset: n E p (1 − p) (1 − 2p).
     """
 
     by_row: Array
@@ -77,59 +78,60 @@ class Effects(NamedTuple):
     residuals: Array
     curvatures: Array
     precisions: Array
+    skews: Array
 
 
-@dataclass(frozen=True, eq=False)
 class System:
-    """A positive definite matrix over the levels of all the terms: leftᵀ right + own.
+    """own + Zᵀ diag(weights) Z over all the terms, where `own` has a block for each level.
 
-    `own` has a block for each level, and so has the whole matrix if there is only one term.
+    By default `own` is I, and this is the precision of u in the linear model that fits locally.
+
+    Attributes:
+        inverses: (batch, count, d, d) of each term's diagonal blocks.
     """
 
-    left: Sequence[Term]
-    right: Sequence[Term]
-    own: Sequence[Array]
-
-    @classmethod
-    def weighted(cls, terms: Sequence[Term], weights: Array) -> "System":
-        """I + Zᵀ diag(weights) Z: the precision of u in the linear model that fits locally."""
-        return cls(terms, [t.weighted(weights) for t in terms], [np.eye(t.d) for t in terms])
-
-    @cached_property
-    def inverses(self) -> list[Array]:
-        """(batch, count, d, d) of each term's diagonal blocks."""
-        parts = zip(self.left, self.right, self.own, strict=True)
-        return [invert(left.to_levels(right.loadings) + own) for left, right, own in parts]
+    def __init__(
+        self, terms: Sequence[Term], weights: Array, own: Sequence[Array] | None = None
+    ) -> None:
+        self.terms, self.weights = terms, weights[..., None]
+        self.own = own or [np.eye(term.d) for term in terms]
+        grams = (term.gram(weights) for term in terms)
+        self.inverses = [invert(gram + own) for gram, own in zip(grams, self.own, strict=True)]
 
     def solve(self, sides: Sequence[Array]) -> list[Array]:
-        """For m right-hand sides, as (batch, count, d, m) for each term.
-
-        Preconditioned conjugate gradients take few steps here: only the directions that trade one
-        term's effects against another's are far from the diagonal blocks.
-        """
-        direction = self._precondition(sides)
-        if len(sides) == 1:
-            return direction
-        found, rest = [np.zeros_like(side) for side in sides], list(sides)
-        first = size = _dot(rest, direction)
-        for _ in range(_MOST_STEPS):
-            if not (going := size > _SHRINKAGE**2 * first).any():
-                break
-            image = self._multiply(direction)
-            length = np.where(going, size / _dot(direction, image), 0)
-            found, rest = _add(found, length, direction), _add(rest, -length, image)
-            smoothed, before = self._precondition(rest), size
-            size = _dot(rest, smoothed)
-            direction = _add(smoothed, np.where(going, size / before, 0), direction)
-        return found
-
-    def _precondition(self, vectors: Sequence[Array]) -> list[Array]:
-        return list(map(np.matmul, self.inverses, vectors))
+        return solve(self._multiply, self.inverses, sides)
 
     def _multiply(self, vectors: Sequence[Array]) -> list[Array]:
-        rows = spread(self.right, vectors)
-        parts = zip(self.left, self.own, vectors, strict=True)
-        return [left.to_levels(rows) + own @ vector for left, own, vector in parts]
+        rows = self.weights * spread(self.terms, vectors)
+        parts = zip(self.terms, self.own, vectors, strict=True)
+        return [term.to_levels(rows) + own @ vector for term, own, vector in parts]
+
+
+def solve(
+    multiply: Callable[[Sequence[Array]], list[Array]],
+    inverses: Sequence[Array],
+    sides: Sequence[Array],
+) -> list[Array]:
+    """A positive definite system with m right-hand sides, (batch, count, d, m) for each term.
+
+    With one term it is block diagonal. With more, conjugate gradients take few steps, since only
+    the directions that trade one term's effects against another's are far from the blocks.
+    """
+    direction = list(map(np.matmul, inverses, sides))
+    if len(sides) == 1:
+        return direction
+    found, rest = [np.zeros_like(side) for side in sides], list(sides)
+    first = size = _dot(rest, direction)
+    for _ in range(_MOST_STEPS):
+        if not (going := size > _SHRINKAGE**2 * first).any():
+            break
+        image = multiply(direction)
+        length = np.where(going, size / _dot(direction, image), 0)
+        found, rest = _add(found, length, direction), _add(rest, -length, image)
+        smoothed, before = list(map(np.matmul, inverses, rest)), size
+        size = _dot(rest, smoothed)
+        direction = _add(smoothed, np.where(going, size / before, 0), direction)
+    return found
 
 
 def spread(terms: Sequence[Term], effects: Sequence[Array]) -> Array:
@@ -140,7 +142,7 @@ def spread(terms: Sequence[Term], effects: Sequence[Array]) -> Array:
 
 def _dot(left: Sequence[Array], right: Sequence[Array]) -> Any:
     products = (np.einsum("bgim,bgim->bm", *pair) for pair in zip(left, right, strict=True))
-    return sum(products)[:, None, None]
+    return np.sum(list(products), axis=0)[:, None, None]
 
 
 def _add(vectors: Sequence[Array], length: Array, steps: Sequence[Array]) -> list[Array]:

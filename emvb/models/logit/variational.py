@@ -1,32 +1,60 @@
-"""The best q(u) = Π levels N(m, C Cᵀ) under one of the `softplus` bounds A(μ, v).
+"""The best Gaussian q(u) = N(m, C Cᵀ) under one of the `softplus` bounds A(μ, v).
 
-    F = Σ rows [y μ − n A(μ, v)] − Σ levels KL(q ‖ N(0, I))
+    F = Σ rows [y μ − n A(μ, v)] − KL(q ‖ N(0, I))
 
-A row with loadings a has μ = offset + Σ a · m and v = noise + Σ |Cᵀ a|². F is concave in all the
-means and triangular factors together, so Newton's method finds its maximum from anywhere.
+C is lower triangular. A level's effects have entries in their own columns and in those of the
+levels that they are nested in, which loses nothing unless terms are crossed. A row with loadings a
+sees μ = offset + a · m and v = noise + |Cᵀ a|², so all it needs is its image s = aᵀ [m | C], which
+has one slot for μ and one for each of its effects. F is concave in m and C together, so Newton's
+method finds its maximum from anywhere.
 """
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.kernels.linalg import diagonal, whiten
-from emvb.kernels.softplus import Bound, Expansion
-from emvb.models.logit.predictor import Effects, Predictor, System, Term
+from emvb.kernels.levels import to_levels, to_rows
+from emvb.kernels.linalg import diagonal, invert, outer, whiten
+from emvb.kernels.softplus import Bound, Expansion, chain_rule
+from emvb.models.logit.predictor import Effects, Predictor, Term, solve
 from emvb.priors import Moments
 
-#: A step that promises fewer nats than this is the last. It leaves about the square of them.
-_LAST_STEP = 1e-6
+#: A step leaves about the square of each level's gain, and is the last if that is this share of F.
+_LEFT_OVER = 1e-11
 _MOST_STEPS, _HALVINGS = 100, 30
+
+#: For each term, its d and the positions of the terms that it is nested in.
+type Structure = tuple[tuple[int, tuple[int, ...]], ...]
+
+
+class _Pattern(NamedTuple):
+    """One level's rows of [m | C], with its own columns first, as a (d, columns) matrix.
+
+    Attributes:
+        slots: (columns,) the slot that each adds to.
+        i, j: The indices of the entries that are not 0.
+    """
+
+    slots: Array
+    i: Array
+    j: Array
+
+    def matrix(self, entries: Array) -> Array:
+        """From (batch, count, entries)."""
+        matrix = np.zeros((*entries.shape[:2], self.i[-1] + 1, len(self.slots)))
+        matrix[..., self.i, self.j] = entries
+        return matrix
 
 
 class _State(NamedTuple):
-    """For each term, [m | C] as (batch, count, d, 1 + d) and its image on the rows; and F there."""
+    """Each term's rows of [m | C] (batch, count, d, columns), the images, and F there."""
 
     factors: list[Array]
-    images: list[Array]
+    images: Array
     expansion: Expansion
     by_row: Array
     by_level: list[Array]
@@ -34,68 +62,85 @@ class _State(NamedTuple):
 
 
 @cache
-def _entries(d: int) -> tuple[Array, ...]:
-    """The indices of the entries of [m | C] that are not 0."""
-    return np.tril_indices(d, 1, d + 1)
+def _patterns(structure: Structure) -> list[_Pattern]:
+    starts, patterns = list(accumulate((d for d, _ in structure), initial=1)), []
+    for t, (d, parents) in enumerate(structure):
+        slots = np.concatenate([[0], *(np.arange(starts[s], starts[s + 1]) for s in (t, *parents))])
+        rows, columns = np.indices((d, len(slots)))
+        patterns.append(_Pattern(slots, *np.nonzero((columns <= rows + 1) | (columns > d))))
+    return patterns
 
 
-def memory_size(count: int, d: int) -> int:
-    """How many numbers describe q for one term."""
-    return count * d * (d + 1)
+def memory_size(counts: Sequence[int], structure: Structure) -> int:
+    """How many numbers describe q, for terms of so many levels."""
+    return sum(n * len(p.i) for n, p in zip(counts, _patterns(structure), strict=True))
 
 
 def maximise(bound: Bound, predictor: Predictor, memory: Array | None = None) -> Effects:
     """Start from the q in `memory` (batch, size), if it holds one, and leave the new q there."""
-    state = _evaluate(bound, predictor, _start(predictor, memory))
+    patterns = _patterns(tuple((term.d, term.parents) for term in predictor.terms))
+    evaluate = partial(_evaluate, bound, predictor, patterns)
+    state = evaluate(_start(predictor, patterns, memory))
     for _ in range(_MOST_STEPS):
-        steps, promised = _newton(predictor, state)
-        length = np.ones((len(promised), 1, 1, 1))
+        steps, left_over = _newton(predictor, patterns, state)
+        going, length = (
+            left_over > _LEFT_OVER * (1 - state.value),
+            np.ones((len(left_over), 1, 1, 1)),
+        )
         for _ in range(_HALVINGS):
-            moved = [now + length * step for now, step in zip(state.factors, steps, strict=True)]
-            trial = _evaluate(bound, predictor, moved)
-            if not (fell := ~(trial.value >= state.value) & (promised > _LAST_STEP)).any():
+            trial = evaluate([f + length * s for f, s in zip(state.factors, steps, strict=True)])
+            if not (fell := going & ~(trial.value >= state.value)).any():
                 break
             length[fell] /= 2
-        state, gain = trial, trial.value - state.value
-        if not ((promised > _LAST_STEP) & (gain > 0)).any():
+        state, before = trial, state.value
+        if not (going & (state.value > before)).any():
             break
     if memory is not None:
-        memory[:] = np.concatenate([each.reshape(len(each), -1) for each in state.factors], axis=1)
+        entries = (f[..., p.i, p.j] for f, p in zip(state.factors, patterns, strict=True))
+        memory[:] = np.hstack([own.reshape(len(own), -1) for own in entries])
     moments = [Moments(f[..., 0], f[..., 1:] @ f[..., 1:].mT) for f in state.factors]
     n, at = predictor.trials, state.expansion
-    residuals = predictor.successes - n * at.by_mean
-    return Effects(
-        state.by_row,
-        state.by_level,
-        moments,
-        residuals,
-        n * at.by_mean_twice,
-        2 * n * at.by_variance,
-    )
+    slopes = predictor.successes - n * at.by_mean, n * at.by_mean_twice
+    by_noise = 2 * n * at.by_variance, 2 * n * at.by_both
+    return Effects(state.by_row, state.by_level, moments, *slopes, *by_noise)
 
 
-def _start(predictor: Predictor, memory: Array | None) -> list[Array]:
+def _start(predictor: Predictor, patterns: list[_Pattern], memory: Array | None) -> list[Array]:
     """With no memory, Böhning's covariance: no bound has a smaller one."""
     factors, end = [], 0
-    for term in predictor.terms:
-        own = np.full((len(predictor.offsets), term.count, term.d, 1 + term.d), np.nan)
+    for term, pattern in zip(predictor.terms, patterns, strict=True):
+        entries = np.full((len(predictor.offsets), term.count, len(pattern.i)), np.nan)
         if memory is not None:
-            own = memory[:, end : (end := end + own[0].size)].reshape(own.shape)
-        if np.isnan(own).any():
+            entries = memory[:, end : (end := end + entries[0].size)].reshape(entries.shape)
+        factors.append(own := pattern.matrix(entries))
+        if (blank := np.isnan(entries).any(axis=(1, 2))).any():
             # Whitening in reverse order gives a lower triangular root of the inverse.
-            root = whiten(term.precision(predictor.trials / 4)[..., ::-1, ::-1])[0].mT
-            cold = np.concatenate([np.zeros_like(root[..., :1]), root[..., ::-1, ::-1]], axis=-1)
-            own = np.where(np.isnan(own).any(axis=(1, 2, 3), keepdims=True), cold, own)
-        factors.append(own)
+            precision = np.eye(term.d) + term.gram(predictor.trials / 4)[blank]
+            root = whiten(precision[..., ::-1, ::-1])[0].mT
+            own[blank] = 0
+            own[blank, ..., 1 : 1 + term.d] = root[..., ::-1, ::-1]
     return factors
 
 
-def _evaluate(bound: Bound, predictor: Predictor, factors: list[Array]) -> _State:
-    images = list(map(Term.to_rows, predictor.terms, factors))
-    mean, variance = predictor.offsets, predictor.noise
-    for image in images:
-        mean = mean + image[..., 0]
-        variance = variance + np.einsum("bri,bri->br", image[..., 1:], image[..., 1:])
+def _images(terms: Sequence[Term], patterns: list[_Pattern], factors: Sequence[Array]) -> Array:
+    """(batch, rows, slots)."""
+    if len(terms) == 1:
+        return terms[0].to_rows(factors[0])
+    slots, images = 1 + sum(term.d for term in terms), 0
+    for term, pattern, factor in zip(terms, patterns, factors, strict=True):
+        wide = np.zeros((*factor.shape[:3], slots))
+        wide[..., pattern.slots] = factor
+        images += term.to_rows(wide)
+    return np.asarray(images)
+
+
+def _evaluate(
+    bound: Bound, predictor: Predictor, patterns: list[_Pattern], factors: list[Array]
+) -> _State:
+    images = _images(predictor.terms, patterns, factors)
+    mean, variance = predictor.offsets + images[..., 0], predictor.noise
+    for slot in range(1, images.shape[2]):
+        variance = variance + images[..., slot] ** 2
     expansion = bound(mean, variance)
     by_row = predictor.successes * mean - predictor.trials * expansion.value
     by_level = [
@@ -103,42 +148,37 @@ def _evaluate(bound: Bound, predictor: Predictor, factors: list[Array]) -> _Stat
         + (f.shape[2] - np.einsum("bgij,bgij->bg", f, f)) / 2
         for f in factors
     ]
-    value = sum(terms.sum(axis=1) for terms in (by_row, *by_level))
+    value = sum((terms.sum(axis=1) for terms in by_level), by_row.sum(axis=1))
     return _State(factors, images, expansion, by_row, by_level, value)
 
 
-def _newton(predictor: Predictor, state: _State) -> tuple[list[Array], Array]:
-    """Each term's step, and twice the rise in F that they promise.
-
-    The μ and the v of all the rows are stacked, so that the chain rule is one sparse product.
-    """
-    n, at = predictor.trials, state.expansion
-    pulls = np.concatenate([predictor.successes - n * at.by_mean, -n * at.by_variance], axis=1)
-    twice, both, by_variance_twice = ((n * each)[..., None] for each in at[3:])
-    left, right, own, slopes = [], [], [], []
-    for term, factor, image in zip(predictor.terms, state.factors, state.images, strict=True):
-        i, j = _entries(term.d)
-        loadings, values = term.loadings[..., i], factor[..., i, j]
-        of_mean, of_variance = loadings * (j == 0), loadings * image[..., j] * (2.0 * (j > 0))
-        bent = [
-            twice * of_mean + both * of_variance,
-            both * of_mean + by_variance_twice * of_variance,
-        ]
-        stacked = Term(np.tile(term.levels, 2), term.count, np.hstack([of_mean, of_variance]))
-        left.append(stacked)
-        right.append(stacked._replace(loadings=np.hstack(bent)))
-
+def _newton(
+    predictor: Predictor, patterns: list[_Pattern], state: _State
+) -> tuple[list[Array], Array]:
+    """Each term's step, and roughly what is left to gain after them."""
+    terms, (batch, rows, size) = predictor.terms, state.images.shape
+    pulls, bends = chain_rule(predictor.successes, predictor.trials, state.images, state.expansion)
+    slopes, diagonals, inverses = [], [], []
+    for term, (slots, i, j), factor in zip(terms, patterns, state.factors, strict=True):
+        values, slot = factor[..., i, j], slots[j]
         entropy = np.where(j == i + 1, 1 / values, 0)
-        slopes.append(stacked.to_levels(pulls[..., None]) + (entropy - values)[..., None])
-        # v is a quadratic in each column of C.
-        precision = term.precision(2 * n * at.by_variance)[..., i[:, None], i]
-        extra = np.eye(len(i)) * ((j == 0) + entropy**2)[..., None]
-        own.append(precision * ((j[:, None] == j) & (j > 0)) + extra)
+        slopes.append((term.to_levels(pulls)[..., i, slot] + entropy - values)[..., None])
+        diagonals.append((1 + entropy**2)[..., None])
+        pairs = outer(term.loadings, term.loadings).reshape(batch, rows, -1)
+        sums = to_levels(term.levels, term.count, pairs, bends.reshape(batch, rows, -1))
+        blocks = sums[..., i[:, None] * term.d + i, slot[:, None] * size + slot]
+        inverses.append(invert(blocks + diagonals[-1] * np.eye(len(i))))
 
-    steps, promised = [], np.zeros(len(pulls))
-    solutions = System(left, right, own).solve(slopes)
-    for factor, slope, solution in zip(state.factors, slopes, solutions, strict=True):
-        steps.append(np.zeros_like(factor))
-        steps[-1][..., *_entries(factor.shape[2])] = solution[..., 0]
-        promised += (slope * solution).sum(axis=(1, 2, 3))
-    return steps, promised
+    def matrices(vectors: Sequence[Array]) -> list[Array]:
+        return [p.matrix(vector[..., 0]) for p, vector in zip(patterns, vectors, strict=True)]
+
+    def multiply(vectors: Sequence[Array]) -> list[Array]:
+        bent = to_rows(np.arange(rows), _images(terms, patterns, matrices(vectors)), bends)
+        return [
+            term.to_levels(bent)[..., p.i, p.slots[p.j], None] + own * vector
+            for term, p, own, vector in zip(terms, patterns, diagonals, vectors, strict=True)
+        ]
+
+    steps = solve(multiply, inverses, slopes)
+    gains = np.hstack([(a * b).sum(axis=(2, 3)) for a, b in zip(slopes, steps, strict=True)])
+    return matrices(steps), (gains**2).sum(axis=1)

@@ -1,0 +1,77 @@
+"""ln p(y) for each independent unit, by importance sampling, where quadrature is out of reach."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import logsumexp
+
+from emvb.arrays import Array, Rng
+from emvb.errors import InputError
+from emvb.kernels.softplus import gaussian, softplus
+from emvb.models.logit.predictor import Predictor
+from emvb.models.logit.variational import maximise
+
+DRAWS = 2048
+#: Effects that are linked in one unit, whose sparse factor may fill in.
+MOST_LINKED = 3000
+#: An estimate is refused if its weights leave fewer effective draws than this.
+_FEWEST_EFFECTIVE = 10
+_CELLS = 2**20
+
+
+def log_likelihoods(predictors: Sequence[Predictor], edges: Array, rng: Rng) -> Array:
+    """(units,) averaged over some values of θ, each a batch of one. Units start at `edges`."""
+    units = np.arange(len(edges) - 1).repeat(np.diff(edges))
+    draws = -(-DRAWS // len(predictors))
+    logs = np.stack([_log_weights(each, units, draws, rng) for each in predictors])
+    # Values of θ may rightly differ in weight, so only the draws for each one are judged.
+    totals = logsumexp(logs, axis=2)
+    effective = np.exp(2 * totals - logsumexp(2 * logs, axis=2)).sum(axis=0)
+    if (effective < min(_FEWEST_EFFECTIVE + 2 * len(predictors), DRAWS)).any():
+        raise InputError(
+            "these rows share too many effects to be scored together: importance sampling left "
+            f"{effective.min():.0f} effective draws of {DRAWS:,}; score fewer groups at a time"
+        )
+    return logsumexp(totals, axis=0) - np.log(draws * len(predictors))
+
+
+def _log_weights(predictor: Predictor, units: Array, draws: int, rng: Rng) -> Array:
+    """(units, draws). The proposal has the best Gaussian q's mean, and all its correlations."""
+    from scipy import sparse
+    from scipy.sparse.linalg import splu
+
+    def incidence(rows: Array, columns: Array, values: Array, shape: tuple) -> sparse.csr_array:
+        return sparse.csr_array((values.ravel(), (rows.ravel(), columns.ravel())), shape=shape)
+
+    count, rows = units[-1] + 1, np.arange(len(units))
+    columns, owners = [], np.empty(0, dtype=np.intp)
+    for term in predictor.terms:
+        columns.append(len(owners) + term.levels[:, None] * term.d + np.arange(term.d))
+        owners = np.append(owners, np.zeros(term.count * term.d, dtype=np.intp))
+        owners[columns[-1]] = units[:, None]
+    if (linked := np.bincount(owners).max()) > MOST_LINKED:
+        raise InputError(
+            f"these rows share {linked:,} effects, and at most {MOST_LINKED:,} can be scored "
+            "together; score fewer groups at a time"
+        )
+    loadings, size = np.hstack([term.loadings[0] for term in predictor.terms]), len(owners)
+    z = incidence(rows.repeat(loadings.shape[1]), np.hstack(columns), loadings, (len(rows), size))
+    of_rows = incidence(units, rows, np.ones(len(rows)), (count, len(rows)))
+    of_effects = incidence(owners, np.arange(size), np.ones(size), (count, size))
+
+    q = maximise(gaussian, predictor)
+    mean = np.concatenate([moments.mean.ravel() for moments in q.moments])[:, None]
+    weighted = sparse.diags_array(np.sqrt(q.curvatures[0])) @ z
+    precision = (weighted.T @ weighted + sparse.eye_array(size)).tocsc()
+    factor = splu(precision, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+    log_dets = of_effects @ np.log(factor.U.diagonal()[factor.perm_c])
+    y, n, logs = predictor.successes[:, None], predictor.trials[:, None], []
+    for some in np.array_split(np.arange(draws), min(1 + draws * len(rows) // _CELLS, draws)):
+        # With covariance `precision`, this pull gives a step whose covariance is its inverse.
+        pull = weighted.T @ rng.standard_normal((len(rows), len(some)))
+        pull += rng.standard_normal(pull.shape)
+        step = factor.solve(pull)
+        logits = predictor.offsets.T + z @ (mean + step)
+        fit = of_rows @ (y * logits - n * softplus(logits)[0])
+        logs.append(fit + (of_effects @ (step * pull - (mean + step) ** 2) - log_dets[:, None]) / 2)
+    return np.hstack(logs)

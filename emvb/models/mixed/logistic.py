@@ -1,0 +1,233 @@
+"""The logistic mixed model: successes ~ Binomial(trials, logistic(η))."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.special import expit
+
+from emvb.arrays import Array, Parameters, Rng
+from emvb.data import Data
+from emvb.data.columns import listing
+from emvb.data.design import Matrices
+from emvb.kernels.linalg import diagonal
+from emvb.kernels.logit_quadrature import integrate
+from emvb.kernels.softplus import BOUNDS
+from emvb.models.logit import chains, importance, variational
+from emvb.models.logit.predictor import Effects, Predictor
+from emvb.models.mixed import logistic_scoring as scoring
+from emvb.models.mixed.base import MixedJoint
+from emvb.models.mixed.effects import FIXED
+from emvb.models.mixed.logistic_rows import Counts
+from emvb.models.mixed.logistic_statistics import summarise
+from emvb.priors import Beliefs, Block, Moments, Normal, Point, Role
+from emvb.priors.block import guesses, take
+from emvb.priors.part import Setting
+from emvb.protocols import DRAWS, EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
+
+#: How far η is expected to vary, in logits.
+_SPREAD = 1.5
+#: However little one group's rows say, the default prior on G is no wider than if their sampling
+#: variance were this.
+_VAGUEST_GROUP = 0.5
+#: Scores with several groupings average over this many values of θ.
+_SCORED_DRAWS = 32
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LogisticMixed(MixedJoint):
+    """The local step works with u ~ N(0, I), where b = L u."""
+
+    overshoots: ClassVar[bool] = True
+
+    def declare(self, setting: Setting) -> dict[str, Block]:
+        groups = max(len(term.present) for term in self.effects.terms)
+        variance = 1 / self.effects.extras["row_information"].item()
+        noise = math.sqrt(min(variance, _VAGUEST_GROUP * setting.profile.n / groups))
+        return self.declare_effects(setting, 0.0, _SPREAD, noise)
+
+    def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
+        """Logistic regression, whose coefficients the effects attenuate, and middling variances."""
+        points, block = guesses(self.blocks, count), self.blocks[FIXED]
+        for name in set(self.free) - {FIXED}:
+            factors = np.exp(np.append(-0.5, rng.normal(0, 1.5, count - 1)))
+            points[name] = Point((points[name].mean.T * factors).T)
+        is_far = block.role.uses_prior and self.effects.extras["separation"].any()
+        if block.role is not Role.FIXED and not is_far:
+            points[FIXED] = Point(np.tile(1.1 * self.effects.extras["plain_fit"], (count, 1)))
+        return points
+
+    # The E-step.
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        if self.blocks[FIXED].role is Role.POSTERIOR:
+            return tuple(BOUNDS)
+        return (EXACT, *BOUNDS, DRAWS) if len(self.effects.terms) == 1 else (*BOUNDS, DRAWS)
+
+    @property
+    def row_cost(self) -> float:
+        return 6.0
+
+    @property
+    def _effects_a_row(self) -> int:
+        return sum(term.q for term in self.effects.terms)
+
+    @property
+    def width(self) -> int:
+        return 4 + len(self.effects.design.names) + 2 * self._effects_a_row
+
+    @property
+    def scratch(self) -> int:
+        return 4 + len(self.effects.design.names) + self._effects_a_row**2
+
+    def work(self, data: Data, q: Q = EXACT_Q) -> float:
+        d, terms = self._effects_a_row, len(self.effects.terms)
+        if q.family == EXACT:
+            return len(data) * (100 + 5 * 20.0 ** min(d, 10))
+        return len(data) * (300 * (d + 2 * terms) + 40 * terms * q.draws)
+
+    def shard(self, data: Data, span: Span) -> Shard:
+        frequencies = data.frequencies(span.rows)
+        return Shard(span, Counts.of(self.effects.rows(data, span.rows), frequencies), frequencies)
+
+    def memory(self, shard: Shard, q: Q) -> int:
+        size = chains.memory_size if q.family == DRAWS else variational.memory_size
+        groups = shard.encoded.groups
+        return size(
+            [len(g.sizes) for g in groups], tuple((g.z.shape[1], g.parents) for g in groups)
+        )
+
+    def _predictor(self, beliefs: Beliefs, roots: Any, rows: Counts) -> Predictor:
+        fixed, noise = beliefs[FIXED], 0.0
+        if isinstance(fixed, Normal):
+            noise = np.einsum("brp,rp->br", rows.x @ fixed.covariance[:, 0], rows.x)
+        terms = [groups.term(root) for groups, root in zip(rows.groups, roots, strict=True)]
+        offsets = fixed.mean @ rows.x.T + rows.offset
+        return Predictor(rows.successes, rows.trials, offsets, terms, noise)
+
+    def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
+        roots, corrections = zip(*self.roots(beliefs), strict=True)
+        if q.family == DRAWS:
+            # With no entropy to cancel it, the density of b differs from that of u.
+            corrections = tuple(-np.log(diagonal(root)).sum(axis=1) for root in roots)
+
+        def infer(shard: Shard) -> Local:
+            rows, frequencies = shard.encoded, shard.frequencies
+            predictor = self._predictor(beliefs, roots, rows)
+            if q.family == EXACT:
+                found = _by_quadrature(predictor, rows)
+            elif q.family == DRAWS:
+                found = chains.sample(predictor, q.draws, q.rng(shard), shard.memory)
+            else:
+                found = variational.maximise(BOUNDS[q.family], predictor, shard.memory)
+            shares = found.by_row + rows.constants
+            for groups, own, c in zip(rows.groups, found.by_level, corrections, strict=True):
+                shares += ((own + c[:, None]) / groups.sizes).take(groups.levels, axis=1)
+            at = beliefs[FIXED].mean, roots, predictor.terms
+            statistics = partial(summarise, rows, frequencies, *at, found)
+            latents = partial(self._latents, roots, found)
+            return Local(shares @ frequencies, statistics, shares, latents=latents)
+
+        return infer
+
+    def _latents(self, roots: Any, found: Effects) -> dict[str, Moments]:
+        latents = {}
+        for g, (root, u) in enumerate(zip(roots, found.moments, strict=True)):
+            covariance = root[:, None] @ u.covariance @ root[:, None].mT
+            latents |= self.effects.published(g, u.mean @ root.mT, covariance)
+        return latents
+
+    # The M-step.
+
+    def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
+        roots = [root for root, _ in self.roots(beliefs)]
+        return beliefs | scoring.step(self.blocks, self.effects.terms, statistics, beliefs, roots)
+
+    def gradient(self, name: str, statistics: Any, points: Beliefs) -> Array:
+        if name == FIXED:
+            return scoring.fixed_slope(self.blocks[name], statistics, points[name].mean)
+        conditional = self.covariance_conditional(
+            name, statistics["counts"], statistics["scatters"]
+        )
+        return conditional.gradient(points[name].mean)
+
+    def diagnose(self, beliefs: Beliefs, counts: Array) -> list[str]:
+        if self.blocks[FIXED].role is Role.MAXIMUM and self.effects.extras["separation"].any():
+            return [self._separation()] * len(counts)
+        reasons = np.full(len(counts), "", dtype=object)
+        for term in self.effects.terms:
+            for name in set(term.sets) & set(self.named(Role.MAXIMUM)):
+                wide = (
+                    diagonal(beliefs[name].mean).sum(axis=(1, 2, 3)) > (0.75 * scoring.WIDEST) ** 2
+                )
+                reasons[wide] = (
+                    f"the sd between the groups of {term.grouping.name} grows without limit: "
+                    "within each group, the outcomes are all alike or perfectly predicted"
+                )
+        return list(reasons)
+
+    def _separation(self) -> str:
+        design = self.effects.design
+        moves = np.abs(self.effects.fixed.matrix @ self.effects.extras["separation"]) * design.scale
+        names = [
+            name
+            for name, move in zip(design.names, moves, strict=True)
+            if move > max(1e-3 * moves.max(), 1e-6)
+        ]
+        if not names:
+            return f"{design.response} never varies, so the intercept has no finite estimate"
+        return (
+            f"separation: some or all of {design.response} is perfectly predicted by "
+            f"{listing(names)}, so the fixed effects have no finite estimate"
+        )
+
+    def remarks(self, fitted: Fitted, data: Data) -> list[str]:
+        notes = super().remarks(fitted, data)
+        if self.blocks[FIXED].role.uses_prior and self.effects.extras["separation"].any():
+            notes.append(f"{self._separation()} but for the prior")
+        for term in filter(self.is_learned, self.effects.terms):
+            if len(term.present) >= data.n and self.effects.design.formula.trials is None:
+                notes.append(
+                    f"every group of {term.grouping.name} has one binary outcome, which cannot "
+                    "tell the variance between groups from the scale of the fixed effects"
+                )
+        return notes
+
+    # Uses of a fit.
+
+    def predict(self, fitted: Fitted, data: Data) -> Parameters:
+        own, population = map(expit, self.linear_predictors(fitted, data))
+        return {"probability": own, "population_probability": population}
+
+    def score(self, fitted: Fitted, data: Data) -> Array:
+        """As new groups. With several groupings there is no quadrature, so it is an estimate."""
+        if len(self.effects.terms) == 1 or not self.effects.rows(data).repeats.any():
+            return super().score(fitted, data)
+        rng = np.random.default_rng(0)
+        draws, scores = fitted.draws(_SCORED_DRAWS, rng), []
+        members = [take(draws, slice(i, i + 1)) for i in range(len(draws[FIXED].mean))]
+        for span in self.spans(data, 2000):
+            rows, edges = self.shard(data, span).encoded, np.asarray(span.edges)
+            predictors = [
+                self._predictor(m, [root for root, _ in self.roots(m)], rows) for m in members
+            ]
+            logs = importance.log_likelihoods(predictors, edges, rng)
+            logs += np.add.reduceat(rows.constants, edges[:-1])
+            scores.append(np.repeat(logs / np.diff(edges), np.diff(edges)))
+        return np.concatenate(scores)
+
+    def respond(self, eta: Array, rows: Matrices, points: Beliefs, rng: Rng) -> Array:
+        return rng.binomial(rows.trials.round().astype(np.int64), expit(eta))
+
+
+def _by_quadrature(predictor: Predictor, rows: Counts) -> Effects:
+    y, n, offsets, (term,), _ = predictor
+    edges = np.append(0, rows.groups[0].sizes.cumsum())
+    found = integrate(edges, offsets, term.loadings, y, n)
+    moments, weights = Moments(found.means, found.covariances), n * found.spreads
+    slopes = y - n * found.chances, weights, weights, n * found.skews
+    return Effects(np.zeros_like(offsets), [found.logs], [moments], *slopes)

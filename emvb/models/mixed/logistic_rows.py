@@ -1,0 +1,137 @@
+"""Binomial rows: their check, their form in a shard, and a first fit that ignores the groups."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import gammaln
+
+from emvb.arrays import Array, Parameters
+from emvb.data import Data
+from emvb.data.design import Design, Matrices
+from emvb.data.formula import Formula
+from emvb.data.variables import is_nested
+from emvb.errors import InputError
+from emvb.kernels.softplus import softplus
+from emvb.models.logit.predictor import Term
+from emvb.models.mixed.base import numbered
+
+_MOST_STEPS = 100
+#: A count may be this far from whole, as when it is a proportion times its trials.
+_ROUNDING = 1e-6
+
+
+class Groups(NamedTuple):
+    """One grouping, within a shard.
+
+    Attributes:
+        levels: (rows,) each row's group, numbered from 0.
+        z: (rows, q).
+        sizes: (groups,) the rows of each.
+        copies: (groups,) the frequency of the unit that each is in.
+        parents: The positions of the groupings that it is nested in.
+    """
+
+    levels: Array
+    z: Array
+    sizes: Array
+    copies: Array
+    parents: tuple[int, ...]
+
+    def term(self, root: Array) -> Term:
+        """The effects as b = L u, for a batch of roots L."""
+        return Term(self.levels, len(self.sizes), self.z @ root, self.parents)
+
+
+class Counts(NamedTuple):
+    """A shard's rows. A row that the user repeats has its successes and trials multiplied.
+
+    Attributes:
+        constants: (rows,) ln of the binomial coefficients.
+        codes: Each grouping's (rows,) codes in the whole design.
+    """
+
+    x: Array
+    offset: Array
+    successes: Array
+    trials: Array
+    constants: Array
+    groups: Sequence[Groups]
+    codes: Sequence[Array]
+
+    @classmethod
+    def of(cls, rows: Matrices, frequencies: Array) -> "Counts":
+        y, n, repeats, groups = rows.y, rows.trials, rows.repeats, []
+        every = list(map(numbered, rows.groups))
+        # Of two groupings that are the same, the later is nested in the earlier.
+        ranks = [(levels.max(), g) for g, levels in enumerate(every)]
+        for z, levels, rank in zip(rows.z, every, ranks, strict=True):
+            sizes = np.bincount(levels)
+            parents = tuple(g for _, g in ranks if ranks[g] < rank and is_nested(levels, every[g]))
+            groups.append(
+                Groups(levels, z, sizes, np.bincount(levels, frequencies) / sizes, parents)
+            )
+        constants = np.zeros(len(y))
+        if n.max() > 1:
+            constants = repeats * (gammaln(n + 1) - gammaln(y + 1) - gammaln(n - y + 1))
+        return cls(rows.x, rows.offset, repeats * y, repeats * n, constants, groups, rows.groups)
+
+
+def check_counts(formula: Formula, data: Data) -> None:
+    """Refuse successes and trials that no binomial gives. Empty cells pass."""
+    outcomes = replace(formula, fixed=(), varying=(), offsets=())
+    rows = Design(outcomes, data.levels, {}).matrices(data)
+    y, n = rows.y, rows.trials
+    bad_trials = (n < 0) | (np.abs(n - np.round(n)) > _ROUNDING)
+    bad = bad_trials | (y < 0) | (y > n + _ROUNDING) | (np.abs(y - np.round(y)) > _ROUNDING)
+    if not bad.any():
+        return
+    row = int(bad.argmax())
+    if bad_trials[row]:
+        problem = f"has {formula.trials} = {n[row]:.10g}, but trials must be a whole number"
+    elif formula.trials is None:
+        problem = (
+            f"has {formula.response} = {y[row]:.10g}, but it must be 0 or 1; for counts, use the "
+            "binomial family with `trials`, or cbind(successes, failures)"
+        )
+    else:
+        problem = (
+            f"has {formula.response} = {y[row]:.10g}, but successes must be a whole number from 0 "
+            f"to the {n[row]:.10g} trials"
+        )
+    raise InputError(
+        f"row {1 + (row if data.source_rows is None else data.source_rows[row])} {problem}"
+    )
+
+
+def plain_fit(rows: Matrices) -> Parameters:
+    """Logistic regression by Newton's method, and the direction of any separation.
+
+    Along such a direction no row fits worse, whatever the effects are, so the mixed model's
+    likelihood has no maximum either. Newton's steps come to point that way, and stay long.
+    """
+    x, y, n = rows.x, rows.weights * rows.y, rows.weights * rows.trials
+    if not n.any():
+        raise InputError("every row has 0 trials")
+    # The columns are orthonormal, so this is the nearest that they come to undoing the offsets.
+    coefficients = -(rows.weights * rows.offset) @ x / rows.weights.sum()
+    step, best, ridge = 0 * coefficients, -np.inf, 1e-15 * n.sum() * np.eye(x.shape[1])
+    for _ in range(_MOST_STEPS):
+        cost, chance, spread = softplus(logits := x @ (coefficients + step) + rows.offset)
+        if not (value := y @ logits - n @ cost) >= best:
+            step /= 2
+            continue
+        coefficients, best, slope = coefficients + step, value, (y - n * chance) @ x
+        step = np.linalg.solve((x.T * (n * spread)) @ x + ridge, slope)
+        if slope @ step < 1e-7 + 1e-13 * n.sum():
+            break
+    moves = (x @ step)[n > 0]
+    harm = np.maximum(-moves * (y > 0)[n > 0], moves * (y < n)[n > 0])
+    is_separated = np.abs(moves).max() > max(0.3, 1e3 * harm.max())
+    rate = (y.sum() + 0.5) / (n.sum() + 1)
+    return {
+        "plain_fit": coefficients,
+        "separation": step * is_separated,
+        "row_information": np.array([rate * (1 - rate) * n.sum() / rows.weights.sum()]),
+    }

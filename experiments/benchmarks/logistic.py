@@ -1,0 +1,83 @@
+"""Whole default fits of IRT against girth, and of the logistic mixed model against statsmodels."""
+
+import girth
+import numpy as np
+import pandas as pd
+from common import one_thread, seconds, table
+from scipy.special import expit
+from statsmodels.genmod.bayes_mixed_glm import BinomialBayesMixedGLM
+
+import emvb
+
+TESTS = [(500, 8), (5_000, 30)]
+DESIGNS = [(300, (30,)), (10_000, (500,)), (10_000, (300, 50))]
+
+
+def ratio(theirs, ours):
+    return f"{1e3 * theirs:,.0f}", f"{1e3 * ours:,.1f}", f"**{theirs / ours:.1f}×**"
+
+
+def against_girth(people, items, kind):
+    rng, model = np.random.default_rng(people), emvb.IRT(kind)
+    slopes = rng.lognormal(0.1, 0.3, items if kind == "each" else 1)
+    truth = {"discrimination": slopes, "intercepts": rng.normal(0, 1, items)}
+    answers = model.simulate(people, truth).data
+    peer, given = girth.twopl_mml if kind == "each" else girth.onepl_mml, answers.T.astype(int)
+    found = {}
+    jobs = (lambda: found.update(peer(given)), lambda: emvb.fit(model, answers, threads=1))
+    times = seconds(*jobs, repeats=3 if people < 1000 else 1, warm_up=people < 1000)
+    slopes = found["Discrimination"]
+    theirs = {"discrimination": slopes, "intercepts": -slopes * found["Difficulty"]}
+    gain = (
+        jobs[1]().log_likelihood - emvb.fit(model, answers, init=theirs, max_iter=0).log_likelihood
+    )
+    assert gain > -1e-6
+    return [f"{people:,} × {items}", peer.__name__, *ratio(*times), f"{gain:.3f}"]
+
+
+def against_statsmodels(rows, levels):
+    """Both fit a mean-field Gaussian q, and each forms its own matrices from the data frame."""
+    rng, names = np.random.default_rng(rows), "gh"[: len(levels)]
+    frame = pd.DataFrame(rng.normal(size=(rows, 2)), columns=["x", "w"])
+    logits = -0.4 + 0.7 * frame.x - 0.3 * frame.w
+    for name, count in zip(names, levels, strict=True):
+        frame[name] = rng.integers(count, size=rows)
+        logits += rng.normal(0, 0.9, count)[frame[name]]
+    frame["y"] = 1 * (rng.random(rows) < expit(logits))
+    model = emvb.Mixed("y ~ x + w" + "".join(f" + (1 | {g})" for g in names), family="bernoulli")
+    found = {}
+
+    def theirs():
+        terms = {name: f"0 + C({name})" for name in names}
+        peer = BinomialBayesMixedGLM.from_formula("y ~ x + w", terms, frame)
+        found["peer"] = peer.fit_vb()
+
+    def ours():
+        found["own"] = emvb.fit(model, frame, "vb", threads=1)
+
+    times = seconds(theirs, ours, repeats=3 if rows < 1000 else 1, warm_up=rows < 1000)
+    # The priors differ, so the ELBOs do not compare. The two estimates of θ do, on one bound.
+    sds = np.exp(found["peer"].vcp_mean)
+    blocks = [name for name in found["own"].joint.blocks if name != "fixed_effects"]
+    estimates = (
+        dict(zip(blocks, sds**2, strict=True)),
+        {n: found["own"].parameters[n] for n in blocks},
+    )
+    means = found["peer"].fe_mean, found["own"].parameters["fixed_effects"]
+    peer, own = (
+        emvb.fit(model, frame, "vem", init=rest | {"fixed_effects": mean}, max_iter=0).elbo
+        for rest, mean in zip(estimates, means, strict=True)
+    )
+    return [f"{rows:,}", " × ".join(map(str, levels)), *ratio(*times), f"{own - peer:.3f}"]
+
+
+if __name__ == "__main__":
+    with one_thread():
+        header = ["people × items", "girth's function", "girth", "emvb", "ratio", "nats gained"]
+        rows = (against_girth(*shape, kind) for shape in TESTS for kind in ("each", "shared"))
+        table("Milliseconds to fit an IRT model: girth and emvb", header, rows)
+        header = ["rows", "levels", "statsmodels", "emvb", "ratio", "nats gained"]
+        rows = (against_statsmodels(*design) for design in DESIGNS)
+        table(
+            "Milliseconds to fit a logistic mixed model by VB: statsmodels and emvb", header, rows
+        )
