@@ -30,6 +30,8 @@ from emvb.priors.part import Part
 from emvb.priors.supports import Support
 from emvb.protocols import EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
 
+SEARCH_ROWS = 10_000
+
 
 class Quantity(NamedTuple):
     """The shape and range of something that a fit reports, and names for its axes."""
@@ -54,6 +56,12 @@ class Joint(Part):
     overshoots: ClassVar[bool] = False
     #: Whether z is one label for each row, so that starts and moves can partition the rows.
     has_labels: ClassVar[bool] = False
+    #: Whether all the rows share z, so that `shard` reduces the whole data, even in parts, to one.
+    pools_rows: ClassVar[bool] = False
+    #: What to try when a fit is degenerate.
+    remedy: ClassVar[str] = (
+        "Try a smaller k, or a method with a prior (map, vb), and look for outliers or repeats"
+    )
     #: Whether a loaded fit can still `derive`. If not, what it derived is saved with it.
     derives_when_loaded: ClassVar[bool] = True
 
@@ -113,6 +121,10 @@ class Joint(Part):
             return self.route(data).operations
         return len(data) * max(q.draws, 5) * (20 + 4 * self.width)
 
+    def beyond_glimpse(self, data: Data) -> float:
+        """How many times the work on the data's `glimpse` it takes to do them all."""
+        return 1.0 if self.pools_rows else len(data) / len(data.glimpse)
+
     @property
     def width(self) -> int:
         """How many numbers a shard keeps for each row."""
@@ -146,6 +158,10 @@ class Joint(Part):
         """
         return self.update(statistics, beliefs)
 
+    def expected(self, statistics: Any, points: Beliefs) -> Array | None:
+        """Q(θ, θ_old) itself, given the statistics from θ_old, if the model can say."""
+        return None
+
     # The search.
 
     def check_estimable(self, data: Data) -> None:
@@ -155,6 +171,15 @@ class Joint(Part):
     def restarts(self) -> int:
         """How many starts race by default."""
         return 1
+
+    @property
+    def search_rows(self) -> int:
+        """Starts are searched on a subsample of this many rows when the data have many more."""
+        return max(SEARCH_ROWS, self.k * max(200, 20 * len(self.profile.columns)))
+
+    def least_tol(self, q: Q) -> float:
+        """A gain, in nats, that is not worth waiting for even if the default `tol` is smaller."""
+        return 0.0
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         """A batch of points to start from, the most promising first."""

@@ -132,8 +132,8 @@ class Problem:
     def route(self) -> Route:
         """The exact route to p(z | x; θ)."""
         joint = self.joint(Role.MAXIMUM)
-        found = joint.route(rows := self.condensed.glimpse)
-        more = math.log10(len(self.condensed) / len(rows))
+        found = joint.route(self.condensed.glimpse)
+        more = math.log10(joint.beyond_glimpse(self.condensed))
         found = replace(found, log10_operations=found.log10_operations + more)
         return found if EXACT in joint.families else replace(found, open=False)
 

@@ -20,7 +20,6 @@ from emvb.models import Model
 #: The rows that stay in memory, for the checks and summaries that need no more.
 GLIMPSE_ROWS = 20_000
 _HEAD_ROWS = 5_000
-_MOST_LEVELS = 1001
 
 
 def tables_for(model: Model, source: Any, roles: dict[str, Any]) -> Parts[Table] | None:
@@ -121,7 +120,7 @@ def _schema(model: Model, tables: Parts[Table], roles: dict[str, Any]) -> Data:
         rows: list[Array] = [np.zeros(1, dtype=np.intp)]
         for name in filter(table.positions.__contains__, named):
             codes, firsts = np.unique(table[name].coded[0], return_index=True)
-            rows.append(firsts[codes >= 0][: None if name in unit else _MOST_LEVELS])
+            rows.append(firsts[codes >= 0][: None if name in unit else model.most_levels])
         return stacked([table.take(np.unique(np.concatenate(rows)))])
 
     data = model.read(stacked([head, *tables.map(witnesses)]), **roles)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, repeat
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 from uuid import uuid4
 
 import numpy as np
@@ -15,22 +15,25 @@ import numpy as np
 from emvb.errors import InputError
 
 
-class Parts[T](Protocol):
+class Parts[T]:
     """Each function is given a part and, if there are `extras`, that part's own."""
 
     is_remote: ClassVar[bool]
 
-    def first(self) -> T: ...
+    def first(self) -> T:
+        raise NotImplementedError
 
     def map[R](self, function: Callable[..., R], extras: Sequence[Any] = ()) -> Iterator[R]:
         """The results, brought here in order."""
+        raise NotImplementedError
 
     def transform[R](self, function: Callable[..., R], extras: Sequence[Any] = ()) -> "Parts[R]":
         """The results, kept where the parts are."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Lazy[T]:
+class Lazy[T](Parts[T]):
     """Parts that `make` yields afresh for each pass. If that is `costly`, results are spooled."""
 
     make: Callable[[], Iterator[T]]
@@ -78,7 +81,7 @@ class _Spool:
 
 
 @dataclass(frozen=True)
-class OnDask[T]:
+class OnDask[T](Parts[T]):
     """Delayed parts. A cluster keeps what is made from them, and remakes what a worker loses."""
 
     delayed: Sequence[Any]

@@ -121,7 +121,7 @@ class Gaussian(Family):
             noise = beliefs[self.matrices].precision if isinstance(base, Normal) else None
             return base.updated(statistics.mass, statistics.origin, statistics.first, noise)
         scatter = statistics.scatter_about(means.mean)
-        count = np.broadcast_to(statistics.count[..., None], scatter.shape[:3])
+        count = statistics.count[..., None].repeat(scatter.shape[2], axis=2)
         if isinstance(means, Normal):
             scatter = scatter + statistics.mass[..., None, None, None] * means.covariance
         if isinstance(base, ScaledNormal) and self.blocks["means"].role.uses_prior:

@@ -111,5 +111,5 @@ def _likeness(problem: Problem, fit: Fit, joint: LabelJoint) -> list[tuple[float
     first, second = np.array(list(combinations(used, 2)), dtype=int).reshape(-1, 2).T
     relevance = claims[first] + claims[second]
     gaps = (np.minimum(np.abs(scores[first] - scores[second]), 50) * relevance).sum(axis=1)
-    gaps = np.nan_to_num(gaps / relevance.sum(axis=1), nan=np.inf)
+    gaps = np.fmin(gaps / relevance.sum(axis=1), np.inf)
     return [(gaps[p], (int(first[p]), int(second[p]))) for p in np.argsort(gaps)]

@@ -6,24 +6,22 @@ from typing import Any
 import numpy as np
 
 from emvb.errors import InputError, Interrupted
-from emvb.fitting import drawing
+from emvb.fitting import drawing, tracing
 from emvb.fitting.optima import ascent_for, find_optimum
 from emvb.fitting.options import Options
 from emvb.inference import online
 from emvb.inference.em import Ascent
-from emvb.inference.loop import CONVERGED, MAX_ITER, RUNNING, Runs, Stopping
+from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
 from emvb.inference.search import Optimum
-from emvb.inference.states import States
 from emvb.inference.watch import Watch
-from emvb.methods import Method, target_of
+from emvb.methods import Method, family_of, target_of
 from emvb.models import KMeans
 from emvb.models.labels import LabelJoint
 from emvb.priors import Beliefs, Role
-from emvb.priors.block import permuted, public_values
+from emvb.priors.block import permuted
 from emvb.problem import Problem
 from emvb.protocols import DRAWS, EXACT, MODE, Q
 from emvb.results import Fit, Objective
-from emvb.stepwise import EM, HalfStep
 
 
 def run(problem: Problem, method: Method, options: Options) -> Fit:
@@ -34,9 +32,11 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
             "grow needs vb, since the likelihood never falls as components are added, and a model "
             "with a label for each row"
         )
-    stepwise = EM(problem, method=method.name) if options.trace else None
+    stepper = tracing.stepper(problem, method, ascent) if options.trace else None
     if options.batch and (options.trace or method.q == DRAWS):
         raise InputError("batch makes each step random, so it cannot go with trace or mcem")
+    if options.batch and joint.pools_rows:
+        raise InputError("one pass reduces this model's rows to a summary, so drop `batch`")
 
     def save(watch: Watch) -> None:
         _unfinished(problem, method, options, watch).save(options.checkpoint or "")
@@ -76,8 +76,8 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
         latents=ascent.sweep.latents(best.beliefs, ascent.q, best.memory),
         starts=best.tally,
         diagnostics={"draws": best.draws} if best.draws else {},
-        trace=None if stepwise is None else _trace(stepwise, ascent, best, stopping),
-        notes=_status_notes(best),
+        trace=None if stepper is None else tracing.replay(stepper, ascent, best, stopping),
+        notes=_status_notes(best, joint.remedy),
     )
 
 
@@ -87,9 +87,9 @@ def _optimise(problem: Problem, ascent: Ascent, stopping: Stopping, options: Opt
     if options.batch is None or options.batch >= len(ascent.sweep.data):
         return find_optimum(ascent, stopping, options)
 
-    def first(on_a_batch: Ascent) -> Optimum:
+    def first(on_a_sample: Ascent) -> Optimum:
         rough = Stopping(100, online.TOL * problem.data.n / 100)
-        return find_optimum(on_a_batch, rough, options)
+        return find_optimum(on_a_sample, rough, options)
 
     steps = online.STEPS if options.max_iter is None else options.max_iter
     limits = replace(
@@ -121,6 +121,9 @@ def _unfinished(problem: Problem, method: Method, options: Options, watch: Watch
 def stopping_for(problem: Problem, method: Method, options: Options) -> Stopping:
     """With closed-form M-steps, hard EM ends in a few of them, so it stays exactly Lloyd's."""
     stopping, joint = options.stopping(problem.data.n), problem.joint(method.role or Role.MODE)
+    if options.tol is None:
+        least = joint.least_tol(Q(family_of(method, problem) or EXACT))
+        stopping = replace(stopping, tol=max(stopping.tol, least))
     if method.q == MODE and isinstance(joint, LabelJoint):
         return replace(
             stopping,
@@ -153,24 +156,7 @@ def _inertia(ascent: Ascent, beliefs: Beliefs) -> float:
     return float(moments.second.sum() - missing * beliefs["covariances"].mean.flat[0])
 
 
-def _trace(em: EM, ascent: Ascent, best: Optimum, stopping: Stopping) -> list[HalfStep]:
-    """Replay the winning run. An extrapolation shows as a rise between an M-step and an E-step."""
-    states, steps = States(ascent), []
-    runs = Runs(states, states.pack(best.start), stopping)
-    while runs.status[0] == RUNNING:
-        theta = public_values(states.joint.blocks, states.unpack(runs.state))
-        try:
-            taken, _ = em.half_steps(
-                {n: v[0] for n, v in theta.items()}, int(runs.iterations[0]) + 1
-            )
-        except InputError:  # The M-step collapsed a component, so there is no likelihood to show.
-            break
-        steps += taken
-        runs.advance(np.array([0]))
-    return steps
-
-
-def _status_notes(best: Optimum) -> tuple[str, ...]:
+def _status_notes(best: Optimum, remedy: str) -> tuple[str, ...]:
     if best.status == CONVERGED:
         tally = best.tally
         if tally.collapse and tally.degenerate >= max(tally.tried / 4, 1):
@@ -182,5 +168,4 @@ def _status_notes(best: Optimum) -> tuple[str, ...]:
     if best.status == MAX_ITER:
         return (f"stopped at max_iter after {best.iterations} iterations, before converging",)
     every = "every start was degenerate or failed; in this one, " if best.tally.tried > 1 else ""
-    remedy = "Try a smaller k, or a method with a prior (map, vb), and look for outliers or repeats"
     return (f"the fit is {best.status}: {every}{best.reason}. {remedy}",)

@@ -59,9 +59,9 @@ class Extrapolator:
         written = np.arange(2 * _ROUNDS) < 2 * self._rounds[runs, None]
         changes = (step[:, None] - self._steps[runs]) * written[..., None]
         sizes = np.where(changes.any(axis=2), _norm(changes), 1.0)[..., None]
-        changes = np.nan_to_num(changes / sizes)
+        changes = _finite(changes / sizes)
         gram = changes @ changes.mT + 1e-10 * np.eye(changes.shape[1])
-        mix = np.linalg.solve(gram, changes @ np.nan_to_num(step)[..., None]) / sizes
+        mix = np.linalg.solve(gram, changes @ _finite(step)[..., None]) / sizes
         return (mix.mT @ (self._results[runs] - latest[:, None]))[:, 0]
 
     def learn(self, runs: Array, better: Array) -> None:
@@ -73,6 +73,10 @@ class Extrapolator:
         self._setbacks[tried] = np.where(better[anderson], 0, self._setbacks[tried] + 1)
         self._wait[tried] = np.minimum(2 * self._setbacks[tried], 8)
         self._wait[waiting] -= 1
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0.0)
 
 
 def _norm(vectors: Array) -> Array:

@@ -35,14 +35,15 @@ def fit(
     stopping: Stopping,
     rng: Rng,
 ) -> Optimum:
-    """`max_iter` steps on batches of about so many `rows`, from the `first` optimum of a batch."""
+    """`max_iter` steps on batches of about so many `rows`, from the `first` optimum of a sample."""
     whole, joint = ascent.sweep, ascent.sweep.joint
+    sample = next(_batches(whole, max(rows, joint.search_rows), rng))
+    start = first(replace(ascent, sweep=Sweep(joint, sample, whole.threads)))
     steps = (
         States(replace(ascent, sweep=Sweep(joint, batch, whole.threads, keep=False)))
         for batch in _batches(whole, rows, rng)
     )
     states = next(steps)
-    start = first(states.ascent)
     theta = states.start(off_the_edge(joint.blocks, start.beliefs))[:, : states.size]
     mean, history = theta.copy(), []
     for t, states in zip(range(stopping.max_iter), steps, strict=False):

@@ -10,6 +10,7 @@ from emvb.inference.states import States
 AGREEMENT = 0.01
 
 _TRIAL_ITERATIONS = 6
+_QUORUM = 15
 
 
 def race(states: States, starts: Array, stopping: Stopping, bar: float = -np.inf) -> Runs:
@@ -33,7 +34,11 @@ def standings(runs: Runs) -> Array:
 def _hopeful(runs: Runs, bar: float) -> Array:
     """The unfinished runs on trial, near enough to the lead, or gaining fast enough to reach it."""
     standing = standings(runs)
+    # A run that leads a converged one only by its last digits does not count as ahead of it.
+    standing += _tie(standing) * (runs.status == CONVERGED)
     order = np.argsort(-standing, kind="stable")
+    if _is_decided(runs, standing, order[0]):
+        return order[:1][runs.status[order[:1]] == RUNNING]
     ranks, leads = np.empty(len(order)), np.ones(len(order), dtype=bool)
     leads[order[1:]] = standing[order[:-1]] - standing[order[1:]] > AGREEMENT
     ranks[order] = np.cumsum(leads[order])
@@ -49,6 +54,17 @@ def _hopeful(runs: Runs, bar: float) -> Array:
     )
 
 
+def _tie(standing: Array) -> float:
+    return 1e-7 + 1e-13 * abs(top) if np.isfinite(top := standing.max()) else 0.0
+
+
+def _is_decided(runs: Runs, standing: Array, leader: int) -> bool:
+    """Two components leave few optima. Once most starts are at one, the stragglers only follow."""
+    agreed = np.count_nonzero(standing > standing[leader] - AGREEMENT)
+    enough = agreed >= max(2 * len(standing) / 3, _QUORUM)
+    return enough and runs.states.joint.k <= 2 and runs.iterations[leader] >= _TRIAL_ITERATIONS
+
+
 def _patience(runs: Runs) -> Array:
     """How many nats a run may trail, whatever its recent progress. It fades with age."""
     return 60 / np.maximum(runs.iterations, 1)
@@ -59,6 +75,6 @@ def winner(runs: Runs) -> int:
     standing = standings(runs)
     if np.isfinite(standing.max()):
         # Among runs that tie to rounding, one that converged; and never by the last digit.
-        tied = standing >= standing.max() - 1e-7 - 1e-13 * abs(standing.max())
+        tied = standing >= standing.max() - _tie(standing)
         return int(np.argmax(tied * (1 + (runs.status == CONVERGED) + (runs.status != RUNNING))))
     return int(np.argmin(np.where(np.isfinite(runs.value), runs.value, np.inf)))

@@ -1,7 +1,6 @@
 """Matching the components of different draws or fits, usually by the rows that they claim."""
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from emvb.arrays import Array
 from emvb.inference.sweep import Sweep
@@ -35,6 +34,8 @@ class Matcher:
         return np.nan_to_num(np.concatenate([np.zeros((batch_size(points), k, 1)), *own], axis=2))
 
     def _best(self, claims: Array) -> Array:
+        from scipy.optimize import linear_sum_assignment
+
         overlaps, orders = self._target @ claims.mT, np.empty(claims.shape[:2], dtype=np.intp)
         for members in self._rows.joint.classes:
             for order, overlap in zip(orders, overlaps[:, members[:, None], members], strict=True):

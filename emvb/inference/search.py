@@ -17,9 +17,6 @@ from emvb.priors import Beliefs
 from emvb.priors.block import off_the_edge, permuted
 from emvb.protocols import UNUSED, Shard
 
-#: Starts are searched on a subsample of at least this many rows when the data have many more.
-SEARCH_ROWS = 10_000
-
 _FINALISTS = 2
 _STRANGERS = 200
 _WIDER = 20
@@ -83,7 +80,7 @@ def search(
 ) -> Optimum:
     """The best non-degenerate optimum from fresh starts or, if `grow`, by splitting."""
     whole, joint, data = States(ascent), ascent.sweep.joint, ascent.sweep.data
-    rows = max(SEARCH_ROWS, joint.k * max(200, 20 * len(data.columns)))
+    rows = joint.search_rows
 
     def sampled(favoured: Array | None = None, inflated: bool = False) -> States:
         sample = data.subsample(joint.subsample, rows, rng, favoured)
@@ -97,7 +94,7 @@ def search(
     alone = (restarts or joint.restarts) == 1
     # A model with one optimum starts on all its rows, since a sample would gain it nothing.
     is_large = len(data) > 1.5 * rows and (joint.has_labels or not alone)
-    is_large |= data.glimpse is not data
+    is_large |= data.glimpse is not data and not joint.pools_rows
     starts = Starts.of(sampled() if is_large else whole, rng)
     if alone and not grow:
         first = starts.fresh(1)

@@ -1,5 +1,6 @@
 """Where runs start: where the model says or, with labels, at an M-step from a guess at them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -54,25 +55,31 @@ class Partitions(Starts):
         """The points with their correlations removed, which parts parallel, elongated clusters."""
         centred = self.points - (self.points @ self.weights / self.data.n)[:, None]
         variances, axes = np.linalg.eigh(centred * self.weights @ centred.T)
-        return (axes / np.sqrt(np.maximum(variances, 1e-6 * variances[-1] + 1e-300))).T @ centred
+        scales = np.sqrt(np.maximum(variances, 1e-6 * variances[-1] + 1e-300))
+        return padded((axes / scales).T @ centred)
 
     def fresh(self, count: int) -> Array:
         """States from partitions of five kinds in turn, since no one kind suits all data."""
         return self.from_guesses([self._partition(index % 5) for index in range(count)])
 
     def _partition(self, kind: int) -> Guess:
-        careful = kind in (0, 2, 3)
-        uniforms = self.rng.random((self.k, 2 + int(np.log(self.k)) if careful else 1))
+        careful, size = kind in (0, 2, 3), len(self.data)
+        uniforms = self.rng.random((self.k, 2 + int(math.log(self.k)) if careful else 1))
         # Stressing a few columns finds clusters that the noise in the others would hide.
         stress = self.rng.exponential(size=(len(self.points), 1)) ** 2
-        points = self._whitened if kind == 3 else self.points
+        points, weights, codes = self._padded
 
         def guess() -> Array:
-            view = padded(points * stress if kind == 2 else points)
-            found = partition(view, padded(self.weights, 0), uniforms, kind != 1, 3 * careful)
-            return self._agreeing_with_labels(found[: len(self.data)] == np.arange(self.k)[:, None])
+            view = points * stress if kind == 2 else self._whitened if kind == 3 else points
+            found = partition(view, weights, uniforms, kind != 1, 3 * careful)
+            return self._agreeing_with_labels(found[:size] == codes)
 
         return guess
+
+    @cached_property
+    def _padded(self) -> tuple[Array, ...]:
+        """What every partition reads, made once."""
+        return padded(self.points), padded(self.weights, 0), np.arange(self.k, dtype=float)[:, None]
 
     def _agreeing_with_labels(self, q: Array) -> Array:
         """A partition renumbered to match the known labels best, and overruled by them."""

@@ -1,6 +1,7 @@
 """Beliefs as rows of one array, so that the loop can add, select and compare whole runs."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class States:
                 slots.append((slice(end, end := end + math.prod(array.shape)), array.shape[1:]))
             self._slots[name] = type(template), slots
         self.size = end
+        self._has_posteriors = any(kind is not Point for kind, _ in self._slots.values())
         self.position_size = sum(block.guess.size for block in self.joint.blocks.values())
 
     def fits(self, beliefs: Beliefs) -> bool:
@@ -42,7 +44,7 @@ class States:
         arrays = [array for name in self._slots for array in beliefs[name].arrays.values()]
         if memory is None:
             memory = self.sweep.blank_memory(len(arrays[0]), self.ascent.q)
-        return np.concatenate([*map(flatten, arrays), memory], axis=1)
+        return np.concatenate([*(a.reshape(len(memory), -1) for a in arrays), memory], axis=1)
 
     def start(self, beliefs: Beliefs) -> Array:
         """States from any beliefs. Points that the method keeps as distributions start q(z)."""
@@ -73,9 +75,17 @@ class States:
 
     def position(self, states: Array) -> Array:
         """The states as points in a space where distance is free of the data's units."""
+        if not self._has_posteriors:
+            return states[:, : self.size] / self._units
         beliefs = self.unpack(states)
-        scaled = [beliefs[name].typical / block.unit for name, block in self.joint.blocks.items()]
-        return np.concatenate([flatten(values) for values in scaled], axis=1)
+        return np.concatenate([flatten(b.typical) for b in beliefs.values()], axis=1) / self._units
+
+    @cached_property
+    def _units(self) -> Array:
+        blocks = self.joint.blocks.values()
+        return np.concatenate(
+            [(block.unit * np.ones(block.guess.shape)).ravel() for block in blocks]
+        )
 
     def short_of_edges(self, jump: Array, origin: Array) -> Array:
         """The jump, with no point covering more than `_APPROACH` of its way to the edge."""

@@ -7,8 +7,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, cached_property, reduce
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,8 @@ class Sweep:
 
     @staticmethod
     def of(joint: Joint, data: Data, threads: int | None = None) -> "Sweep":
-        return (Streamed if isinstance(data, Partitioned) else Sweep)(joint, data, threads)
+        in_parts = isinstance(data, Partitioned) and not joint.pools_rows
+        return (Streamed if in_parts else Sweep)(joint, data, threads)
 
     @cached_property
     def work(self) -> float:
@@ -65,7 +67,7 @@ class Sweep:
         return self.work_under(EXACT_Q)
 
     def work_under(self, q: Q) -> float:
-        return self.joint.work(rows := self.data.glimpse, q) * len(self.data) / len(rows)
+        return self.joint.work(self.data.glimpse, q) * self.joint.beyond_glimpse(self.data)
 
     def _shard(self, index: int) -> Shard:
         if (shard := self._shards.get(index)) is None:
@@ -89,7 +91,7 @@ class Sweep:
         """Each shard's part of the memory, by its first row."""
         if q.family not in self._slots:
             sizes = self.map(lambda shard: self.joint.memory(shard, q)) if q != EXACT_Q else ()
-            ends = np.cumsum([0, *sizes]).tolist()
+            ends = [0, *accumulate(sizes)]
             parts = zip(self.spans, ends, ends[1:], strict=False)
             self._slots[q.family] = {span.rows.start: slice(a, b) for span, a, b in parts if b > a}
         return self._slots[q.family]
@@ -231,6 +233,9 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="emvb")
 
 
+_inside = ContextVar("inside", default=False)
+
+
 @contextmanager
 def numerics() -> Iterator[None]:
     """The conditions under which inference runs.
@@ -238,8 +243,16 @@ def numerics() -> Iterator[None]:
     NaN is how a member of a batch reports failure, so NumPy need not warn of it. BLAS gets one
     thread, because the shards have the others and its sums would depend on their number.
     """
-    with np.errstate(all="ignore"), _blas().limit(limits=1):
-        yield
+    with np.errstate(all="ignore"):
+        if _inside.get():
+            yield
+            return
+        token = _inside.set(True)
+        try:
+            with _blas().limit(limits=1):
+                yield
+        finally:
+            _inside.reset(token)
 
 
 @cache

@@ -241,6 +241,6 @@ def log(x: Any) -> Any:
 def padded(array: Array, fill: float | None = None) -> Array:
     """The array with its last axis lengthened to whole lanes, by `fill` or by its last entry."""
     if not (extra := -array.shape[-1] % LANES):
-        return np.require(array, requirements=["C", "W"])
+        return array if array.flags.c_contiguous and array.flags.writeable else array.copy()
     last = array[..., -1:] if fill is None else np.full_like(array[..., -1:], fill)
     return np.ascontiguousarray(np.concatenate([array, last.repeat(extra, axis=-1)], axis=-1))

@@ -45,6 +45,8 @@ class Model:
     name: ClassVar[str]
     layout: ClassVar[Layout] = Rows()
     only_method: ClassVar[str | None] = None
+    #: More levels than this in one column are refused, so a streamed source need show no more.
+    most_levels: ClassVar[int | None] = 1001
     #: Whether the default priors follow the data's scale.
     scaled_prior: ClassVar[bool] = True
 

@@ -1,6 +1,7 @@
 """Distributions over probabilities."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import digamma, gammaln, softmax, xlogy
@@ -42,11 +43,11 @@ class Dirichlet(Distribution):
     def variance(self) -> Array:
         return self.mean * (1 - self.mean) / (self._total + 1)
 
-    @property
+    @cached_property
     def mean_log(self) -> Array:
         return digamma(self.concentration) - digamma(self._total)
 
-    @property
+    @cached_property
     def log_normaliser(self) -> Array:
         return gammaln(self.concentration).sum(axis=-1) - gammaln(self._total[..., 0])
 

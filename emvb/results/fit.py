@@ -37,6 +37,11 @@ if TYPE_CHECKING:
 _LARGEST = 1e150
 
 
+def _has_names(source: Any) -> bool:
+    """Whether new data could hold the columns that had a role in training."""
+    return not (isinstance(source, Data | np.ndarray | list | tuple) or hasattr(source, "tocsr"))
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fit(Record):
     """The result of `emvb.fit`: a `Record`, and what can be done with it.
@@ -54,7 +59,7 @@ class Fit(Record):
     def read(self, source: Any, **roles: Any) -> Data:
         """New rows in the training data's form. `roles` are `sequence`, `weights` and `labels`."""
         require_keywords(roles, ("sequence", "weights", "labels"))
-        if self.spec.sequence and not isinstance(source, Data | np.ndarray | list | tuple):
+        if self.spec.sequence and _has_names(source):
             roles.setdefault("sequence", self.spec.sequence)
         data = self.model.read_new(source, self.profile, **roles)
         if data.label_names:
@@ -171,7 +176,7 @@ class Fit(Record):
 
         Rows that have the training data's column of weights are weighted by it.
         """
-        if self.spec.weights and not isinstance(data, Data | np.ndarray | list | tuple):
+        if self.spec.weights and _has_names(data):
             parts = parts_of(data)
             data = data if parts else to_table(data, self.model.sequential)
             if self.spec.weights in (parts.first() if parts else data).positions:

@@ -13,7 +13,7 @@ from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
 from emvb.inference.loop import Runs, Stopping
-from emvb.inference.search import AGREEMENT, SEARCH_ROWS, Optimum, climb, search
+from emvb.inference.search import AGREEMENT, Optimum, climb, search
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
@@ -37,11 +37,13 @@ def best_optimum(problem: Problem, role: Role, work: float, rng: Rng) -> Optimum
 
     ascent = _ascent(problem, role)
     whole, restarts = ascent.sweep, min(ascent.sweep.joint.restarts, _RESTARTS)
-    if len(whole.data) <= 2 * SEARCH_ROWS or restarts == 1:
+    if len(whole.data) <= 2 * whole.joint.search_rows or restarts == 1:
         return search(ascent, stopping(ascent, 10), restarts, rng)
     # The few iterations that all the rows can afford would leave a search unfinished.
     part = Sweep(
-        whole.joint, whole.data.subsample(whole.joint.subsample, SEARCH_ROWS, rng), whole.threads
+        whole.joint,
+        whole.data.subsample(whole.joint.subsample, whole.joint.search_rows, rng),
+        whole.threads,
     )
     found = search(rough := replace(ascent, sweep=part), stopping(rough, 20), restarts, rng)
     return climb(ascent, found.beliefs, stopping(ascent, 3))
