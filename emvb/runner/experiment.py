@@ -16,7 +16,7 @@ from emvb.errors import InputError, require_count, require_named
 
 MOST_CELLS = 1_000_000
 #: The columns that the runner fills in.
-RESERVED = ("grid", "replicate", "seed", "error", "warnings")
+RESERVED = ("grid", "replicate", "seed", "failure", "warnings")
 #: What a function is given if it asks, besides its axes.
 OFFERED = ("seed", "rng", "replicate")
 

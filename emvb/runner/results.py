@@ -31,7 +31,7 @@ class Results:
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """Each function's rows. A cell that failed has one, with its `error` and no figures."""
+        """Each function's rows. A cell that failed has one, with its `failure` and no figures."""
         return {part.grid.name: _table(part) for part in self.completed}
 
     @cached_property
@@ -93,4 +93,6 @@ def _table(part: Completed) -> pd.DataFrame:
         for row in outcome.rows or [{}]:
             rows.append(own | row)
             notes.append((outcome.error, outcome.warnings))
-    return pd.DataFrame(rows).join(pd.DataFrame(notes, columns=["error", "warnings"], dtype="str"))
+    return pd.DataFrame(rows).join(
+        pd.DataFrame(notes, columns=["failure", "warnings"], dtype="str")
+    )

@@ -78,7 +78,7 @@ def test_a_failing_cell_is_shown_everywhere(tmp_path):
 
     results = run(ratio, tmp_path, n=[0, 5], replicates=4)
     assert not results.ok
-    assert results.table["error"].notna().tolist() == [True] + [False] * 7
+    assert results.table["failure"].notna().tolist() == [True] + [False] * 7
     assert results.table["warnings"].dropna().tolist() == ["careful"] * 2
     page = results.page.read_text()
     assert "1 of 8 cells failed" in page

@@ -107,3 +107,35 @@ def test_ladder(study):
     assert math.log(2) < gaps["fullrank-advi"] < gaps["advi"] < 1.2 < 50 < gaps["stock-advi"]
     alarms = faithful["any of the three"].mean()
     assert (alarms["stock-advi"], alarms["fullrank-advi"]) == (1, 0)
+
+
+@pytest.mark.slow
+def test_regression(study):
+    results = study("regression")
+    rows = results.tables["errors"]
+    # A fit through all the points is as far from the signal as the noise is.
+    assert rows.query("way == 'least squares'")["error"].mean() == pytest.approx(0.04, abs=0.005)
+    means = rows.groupby(["signal", "way"])[["error", "kernels in use", "noise variance"]].mean()
+    sparse, shared = (
+        means.loc["flat in parts", w] for w in ("VB, one a weight", "EM, one precision")
+    )
+    assert sparse["error"] < shared["error"] < 0.02
+    assert sparse["kernels in use"] < 6
+    assert sparse["noise variance"] == pytest.approx(0.04, abs=0.008)
+    assert "flat in parts, sparse VB beats" in results.findings[0]
+
+
+@pytest.mark.slow
+def test_tightest_bound(study):
+    results = study("tightest_bound")
+    chains, logistic = results.tables.values()
+    gaps = chains.pivot(index="seed", columns="family", values="gap")
+    assert (gaps > 0).all(axis=None)
+    assert (gaps.idxmax(axis=1) == "over both").all()
+    # Turner and Sahani's point: the loosest bound of all can have the least bias.
+    noise = chains.query("learned == 'noise variance' and persistence == 0.9")
+    assert noise.groupby("family")["bias"].mean().abs().idxmin() == "over both"
+    order = ["Gaussian q", "Jaakkola–Jordan", "Böhning"]
+    wide = logistic.pivot(index="seed", columns="family", values=["gap", "bias"])
+    assert (np.diff(wide["gap"][order], prepend=0) > 0).all()
+    assert (np.diff(wide["bias"][order].mean(), prepend=0) < 0).all()
