@@ -28,7 +28,7 @@ from emvb.priors.block import (
 )
 from emvb.priors.part import Part
 from emvb.priors.supports import Support
-from emvb.protocols import EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
+from emvb.protocols import DRAWS, EXACT, EXACT_Q, MODE, Fitted, Local, Q, Shard, Span
 
 SEARCH_ROWS = 10_000
 
@@ -99,6 +99,10 @@ class Joint(Part):
         """Why ln p(x) is not defined, such as an improper prior; or None if it is."""
         return None
 
+    def units(self, points: Beliefs) -> Mapping[str, Array]:
+        """The size of a typical change near one point, for blocks whose `unit` depends on θ."""
+        return {}
+
     # The E-step.
 
     @property
@@ -106,6 +110,10 @@ class Joint(Part):
         """The families of q(z) on offer. `vb` takes the first that is affordable, and `vem` the
         first that is restricted."""
         return (EXACT,)
+
+    @property
+    def restricted(self) -> list[str]:
+        return [name for name in self.families if name not in (EXACT, MODE, DRAWS)]
 
     def graph(self, data: Data) -> Graph:
         """The latent variables, and the factors of p(x, z | θ) that touch them."""
@@ -184,6 +192,17 @@ class Joint(Part):
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         """A batch of points to start from, the most promising first."""
         raise NotImplementedError
+
+    def rivals(self, best: Beliefs, data: Data, count: int, rng: Rng) -> Beliefs | None:
+        """Points to start from that each change part of an optimum, if there are such moves."""
+        return None
+
+    def shortcut(
+        self, points: Beliefs, e_step: Callable[[Beliefs], Any], most: int
+    ) -> tuple[Beliefs, int]:
+        """For a run that crawls: a point found by other means in at most about `most` exact
+        E-steps, and how many it took. It is tried only under `accelerate`, and kept if F rises."""
+        return points, 0
 
     def subsample(self, data: Data, rows: int, rng: Rng, favoured: Array | None = None) -> Data:
         """About `rows` rows that stand for them all, and the `favoured` ones besides."""

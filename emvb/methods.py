@@ -94,7 +94,7 @@ def posed(method: Method, problem: Problem) -> Problem:
 
 
 def restricted_families(problem: Problem, role: Role = Role.MAXIMUM) -> list[str]:
-    return [name for name in problem.joint(role).families if name not in (EXACT, MODE, DRAWS)]
+    return problem.joint(role).restricted
 
 
 def family_of(method: Method, problem: Problem) -> str | None:

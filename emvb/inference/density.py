@@ -111,10 +111,13 @@ class Density:
     def steps(self, centre: Array) -> Array:
         """(size,) a change in each coordinate that alters the model appreciably at `centre`."""
         points, steps = self.points(centre[None]), np.empty(self.size)
+        units = self.joint.units(points)
         for name, slot in self.slots.items():
             block = self.blocks[name]
             scaled = isinstance(block.prior, ScaledNormal | MatrixNormal)
-            unit = np.sqrt(block.column_variances(points)) if scaled else block.unit
+            unit = (
+                np.sqrt(block.column_variances(points)) if scaled else units.get(name, block.unit)
+            )
             steps[slot] = block.support.steps(points[name].mean, unit)[0]
         return steps
 

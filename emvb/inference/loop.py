@@ -12,6 +12,7 @@ from emvb.inference.acceleration import Extrapolator
 from emvb.inference.states import States
 from emvb.inference.watch import Watch
 from emvb.joint import Joint
+from emvb.protocols import EXACT
 
 RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
     "running",
@@ -23,6 +24,8 @@ RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
 
 _STOPS = ("gain", "parameters")
 _HALVINGS = 40
+#: A run tries its model's shortcut after this many iterations, and then after each pause.
+_SLOW, _PAUSE = 45, 15
 _ROUNDING = 4 * np.finfo(float).eps
 
 
@@ -75,6 +78,9 @@ class Runs:
         self.reasons = np.full(size, "", dtype=object)
         self.progress = np.full(size, np.inf)
         self._gain = np.zeros(size)
+        has_shortcut = type(states.joint).shortcut is not Joint.shortcut
+        tries = has_shortcut and stopping.accelerate and states.ascent.q.family == EXACT
+        self._due = np.full(size, _SLOW if tries else np.inf)
         self._extrapolator = Extrapolator(states, size)
         self._log: list[tuple[Array, Array, Array]] = []
         self._record(everyone := np.arange(size))
@@ -89,6 +95,8 @@ class Runs:
             room = self.iterations[runs] + 2 <= self.stopping.max_iter
             if (going := (self.status[runs] == RUNNING) & room).any():
                 self._extrapolate(runs[going], before[going])
+        for run in runs[self.iterations[runs] >= self._due[runs]]:
+            self._take_shortcut(run)
         self.progress[runs] = self.value[runs] - value
         self._enforce_limit(runs)
         if watch := self.stopping.watch:
@@ -160,6 +168,22 @@ class Runs:
         better = (value >= self.value[runs]) & np.isfinite(value) & np.isfinite(landing)
         self._extrapolator.learn(runs, better)
         self._move(runs[better], settled[better], value[better], counts[better], following[better])
+
+    def _take_shortcut(self, run: int) -> None:
+        states, one, done = self.states, np.array([run]), int(self.iterations[run])
+        # A line search may overrun its allowance by some twenty steps.
+        most = min(self.stopping.max_iter - done - 30, 3 * done)
+        if most < _SLOW or self.status[run] != RUNNING:
+            return
+        here = states.unpack(self.state[one])
+        points, spent = states.joint.shortcut(here, states.ascent.e_step, most)
+        value, counts, following = states.step(state := states.pack(points), self._bold)
+        self.iterations[run] += spent + 1
+        self._due[run], gain = self.iterations[run] + _PAUSE, value[0] - self.value[run]
+        if gain > 0:
+            self._move(one, state, value, counts, following)
+        if abs(gain) < 100 * self.stopping.tol:  # Neither method can do better.
+            self._finish(one, CONVERGED, self.state)
 
     def _move(
         self, runs: Array, state: Array, value: Array, counts: Array, following: Array

@@ -62,7 +62,8 @@ def _is_decided(runs: Runs, standing: Array, leader: int) -> bool:
     """Two components leave few optima. Once most starts are at one, the stragglers only follow."""
     agreed = np.count_nonzero(standing > standing[leader] - AGREEMENT)
     enough = agreed >= max(2 * len(standing) / 3, _QUORUM)
-    return enough and runs.states.joint.k <= 2 and runs.iterations[leader] >= _TRIAL_ITERATIONS
+    tried = runs.iterations[leader] >= _TRIAL_ITERATIONS
+    return bool(enough and tried and runs.states.joint.k <= 2)
 
 
 def _patience(runs: Runs) -> Array:

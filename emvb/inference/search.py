@@ -15,11 +15,12 @@ from emvb.inference.sweep import Sweep
 from emvb.joint import Joint
 from emvb.priors import Beliefs
 from emvb.priors.block import off_the_edge, permuted
-from emvb.protocols import UNUSED, Shard
+from emvb.protocols import EXACT, UNUSED, Q, Shard
 
 _FINALISTS = 2
 _STRANGERS = 200
 _WIDER = 20
+_MOST_MOVES = 20
 #: Past this many nanoseconds for one E-step, there are fewer starts and moves.
 _COSTLY = 3e6
 
@@ -79,6 +80,10 @@ def search(
     ascent: Ascent, stopping: Stopping, restarts: int | None, rng: Rng, *, grow: bool = False
 ) -> Optimum:
     """The best non-degenerate optimum from fresh starts or, if `grow`, by splitting."""
+    if restarts != 1 and (guide := _cheaper(ascent)):
+        found = search(guide, Stopping(200, 1e-2, watch=stopping.watch), restarts, rng)
+        start = off_the_edge(ascent.sweep.joint.blocks, found.beliefs)
+        return replace(climb(ascent, start, stopping), tally=found.tally)
     whole, joint, data = States(ascent), ascent.sweep.joint, ascent.sweep.data
     rows = joint.search_rows
 
@@ -132,6 +137,17 @@ def search(
     return _optimum(final, tallies[int(np.argmax(level))])
 
 
+def _cheaper(ascent: Ascent) -> Ascent | None:
+    """A restricted E-step to search with, if the exact one is costly and there are many optima."""
+    joint = ascent.sweep.joint
+    if ascent.q.family != EXACT or joint.has_labels or joint.restarts == 1:
+        return None
+    if ascent.work < 10 * _COSTLY or not joint.restricted:
+        return None
+    guide = replace(ascent, q=Q(joint.restricted[0]))
+    return guide if guide.work < ascent.work / 5 else None
+
+
 def _effort(states: States) -> float:
     """The share of the usual number of starts and moves that the problem's cost allows."""
     return min(max(_COSTLY / states.ascent.work, 0.2), 1.0)
@@ -149,7 +165,7 @@ def _explore(
         first = starts.fresh(restarts or max(usual, 1))
     opening = race(starts.states, first, stopping)
     if not isinstance(starts, Partitions):
-        return opening, opening, 0
+        return opening, *_challenge(opening, starts, stopping)
     return opening, *_improve(opening, starts, stopping)
 
 
@@ -189,6 +205,26 @@ def _improve(runs: Runs, starts: Partitions, stopping: Stopping) -> tuple[Runs, 
         if standings(rivals).max() <= bar:
             break
         runs, accepted = rivals, accepted + 1
+    return runs, accepted
+
+
+def _challenge(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, int]:
+    """Race the model's own moves from the winner, until two rounds in a row fail to beat it."""
+    states, accepted, failures = runs.states, 0, 0
+    count = max(round(8 * _effort(states)), 2)
+    while (
+        failures < 2 and accepted < _MOST_MOVES and runs.status[best := winner(runs)] == CONVERGED
+    ):
+        agreed = np.abs(runs.value - runs.value[best]) < AGREEMENT
+        if not accepted and agreed.sum() > max(3, len(agreed) / 2):
+            break
+        leader = states.unpack(runs.state[[best]])
+        if (points := states.joint.rivals(leader, starts.data, count, starts.rng)) is None:
+            break
+        bar = runs.value[best] + 10 * AGREEMENT
+        rivals, failures = race(states, starts.from_points(points), stopping, bar), failures + 1
+        if standings(rivals).max() > bar:
+            runs, accepted, failures = rivals, accepted + 1, 0
     return runs, accepted
 
 

@@ -11,7 +11,7 @@ from emvb.arrays import Array, Rng
 from emvb.inference.states import States
 from emvb.kernels.clustering import partition
 from emvb.kernels.simd import padded
-from emvb.priors import Role
+from emvb.priors import Beliefs, Role
 from emvb.priors.block import batch_size, guesses
 from emvb.protocols import Shard
 
@@ -31,7 +31,9 @@ class Starts:
         return (Partitions if states.joint.has_labels else Starts)(states, rng)
 
     def fresh(self, count: int) -> Array:
-        points = self.states.joint.start(self.data, count, self.rng)
+        return self.from_points(self.states.joint.start(self.data, count, self.rng))
+
+    def from_points(self, points: Beliefs) -> Array:
         fixed = [n for n, block in self.states.joint.blocks.items() if block.role is Role.FIXED]
         neutral = guesses(self.states.joint.blocks, batch_size(points))
         return self.states.start(neutral | points | {name: neutral[name] for name in fixed})

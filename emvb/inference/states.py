@@ -91,11 +91,10 @@ class States:
         """The jump, with no point covering more than `_APPROACH` of its way to the edge."""
         jump = jump.copy()
         for name, (kind, slots) in self._slots.items():
-            low, high = self.joint.blocks[name].support.limits
-            if kind is Point and low > -np.inf:
-                start = origin[:, slot := slots[0][0]]
-                ends = start + _APPROACH * (low - start), start + _APPROACH * (high - start)
-                jump[:, slot] = np.minimum(np.maximum(jump[:, slot], ends[0]), ends[1])
+            if kind is Point:
+                (slot, shape), support = slots[0], self.joint.blocks[name].support
+                far, near = (x[:, slot].reshape(len(x), *shape) for x in (jump, origin))
+                jump[:, slot] = support.short_of_edge(far, near, _APPROACH).reshape(len(jump), -1)
         return jump
 
     def diagnose(self, states: Array, counts: Array) -> list[str]:

@@ -72,6 +72,15 @@ class Support:
         """The values, moved just off the edge so that they have finite coordinates."""
         return values
 
+    def short_of_edge(self, jump: Array, origin: Array, share: float) -> Array:
+        """The jump, with no entry going more than a share of its way from `origin` to the edge."""
+        low, high = self.limits
+        if low == -np.inf:
+            return jump
+        return np.minimum(
+            np.maximum(jump, origin + share * (low - origin)), origin + share * (high - origin)
+        )
+
     def edge_coordinates(self, values: Array) -> Array:
         """For each entry, a coordinate that keeps its resolution as the entry nears the edge."""
         return np.log(values)

@@ -12,11 +12,16 @@ from emvb.tables import Grid, some
 from emvb.tractability.routes import posterior_routes
 
 NO_ROUTE = "no exact route found"
+#: The nanoseconds that a pass takes, however few its rows.
+_CALL = 4e5
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether a distribution has an affordable exact route. The cost is the cheapest route's."""
+    """Whether a distribution has an affordable exact route.
+
+    The cost is the cheapest route's, and `seconds` estimates one pass along it on one core.
+    """
 
     tractable: bool
     route: str
@@ -29,7 +34,7 @@ class Verdict:
     def of(cls, routes: list[Route]) -> "Verdict":
         route = routes[0]
         power, tractable, cost = route.log10_operations, route.affordable, route.cost
-        seconds = 1e-9 * route.operations
+        seconds = 1e-9 * (_CALL + route.operations)
         if tractable:
             return cls(True, route.name, cost, route.reason, power, seconds)
         reasons = (each.reason for each in sorted(routes, key=lambda each: each.name))
