@@ -58,6 +58,8 @@ class Joint(Part):
     has_labels: ClassVar[bool] = False
     #: Whether all the rows share z, so that `shard` reduces the whole data, even in parts, to one.
     pools_rows: ClassVar[bool] = False
+    #: A restricted family whose bound gives standard errors where z cannot be summed out.
+    curved_by: ClassVar[str | None] = None
     #: What to try when a fit is degenerate.
     remedy: ClassVar[str] = (
         "Try a smaller k, or a method with a prior (map, vb), and look for outliers or repeats"

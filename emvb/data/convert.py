@@ -8,7 +8,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data.choice import default_columns, matching_columns, named_columns
-from emvb.data.columns import Table
+from emvb.data.columns import Table, automatic_name
 from emvb.data.encoding import encode, encode_like, stack
 from emvb.data.roles import grouped, role_column, sequence_starts, to_labels, to_weights
 from emvb.data.sources import to_table
@@ -52,6 +52,8 @@ def as_data(
     roles: tuple[Any, ...] = (weights, sequence, labels)
     if isinstance(source, Data) and all(option is None for option in (columns, like, *roles)):
         return source
+    if all(option is None for option in (columns, like, *roles)) and _is_plain(source):
+        return Data(source, tuple(map(automatic_name, range(source.shape[1]))))
     table = to_table(source, sequences)
     roles = weights, sequence, labels = tuple(
         table.name_of(role) if type(role) is int else role for role in roles
@@ -86,6 +88,14 @@ def as_data(
         components, label_names = to_labels(role_column(table, labels, "labels"))
         data = replace(data, labels=components, label_names=label_names)
     return data if starts is None else grouped(data, starts)
+
+
+def _is_plain(source: Any) -> bool:
+    """Whether it is a matrix of finite floats, about which there is nothing to decide or say."""
+    if type(source) is not np.ndarray or source.ndim != 2 or source.dtype.kind != "f":
+        return False
+    with np.errstate(all="ignore"):
+        return bool(source.size and np.isfinite(source.sum()))
 
 
 def _names(table: Table, keys: Iterable[str | int] | int) -> list[str]:

@@ -33,6 +33,10 @@ def to_table(source: Any, sequences: bool = False) -> Table:
     if is_instance(source, "pandas", "DataFrame"):
         # The names 0, 1, ... are the ones that pandas makes up.
         numbered = list(source.columns) == list(range(source.shape[1]))
+        if not numbered and set(source.dtypes) == {np.dtype(float)}:
+            # One block, where a Series for each column would cost more than a small fit.
+            matrix = source.to_numpy(copy=True)
+            return replace(from_columns(zip(source.columns, matrix.T, strict=True)), matrix=matrix)
         return from_columns((None if numbered else name, cells) for name, cells in source.items())
     if is_instance(source, "polars", "LazyFrame"):
         return to_table(source.collect())

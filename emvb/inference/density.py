@@ -14,6 +14,7 @@ from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs, MatrixNormal, Point, Role, ScaledNormal
 from emvb.priors.block import batch_size, guesses, parents_first, permuted
 from emvb.priors.supports import flatten
+from emvb.protocols import EXACT_Q, Q
 
 _NUDGE = 1e-4
 #: The logit of the largest double below 1.
@@ -23,7 +24,9 @@ _LAST_LOGIT = 36.0
 class Density:
     """Functions of a batch of coordinates (batch, size). Priors count as the blocks' roles say."""
 
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, q: Q = EXACT_Q) -> None:
+        """Under a restricted family `q`, its bound stands in for the likelihood."""
+        self.ascent = Ascent(sweep, q)
         self.sweep, self.joint, self.blocks = sweep, sweep.joint, sweep.joint.blocks
         self.slots: dict[str, slice] = {}
         self.size = 0
@@ -76,7 +79,7 @@ class Density:
         """ln p(x | θ), and the prior's log-density in u. Overflow gives −∞."""
 
         def one(piece: Array) -> tuple[Array, Array]:
-            likelihood = self.sweep.log_likelihood(points := self.points(piece))
+            likelihood = self.sweep.log_likelihood(points := self.points(piece), self.ascent.q)
             prior = self.log_jacobian(points)[0] - self.joint.penalty(points)
             return _or_impossible(likelihood), _or_impossible(prior)
 
@@ -99,7 +102,7 @@ class Density:
         """ln p(x, u) or, without the Jacobian, what `em` and `map` maximise; and its gradient."""
 
         def one(piece: Array) -> tuple[Array, Array]:
-            value, _, statistics = Ascent(self.sweep).e_step(points := self.points(piece))
+            value, _, statistics = self.ascent.e_step(points := self.points(piece))
             gradient = self.slope(statistics, points)
             if jacobian:
                 term, slope = self.log_jacobian(points)

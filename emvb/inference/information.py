@@ -13,7 +13,6 @@ import numpy as np
 
 from emvb.arrays import Array, Parameters
 from emvb.inference.density import Density
-from emvb.inference.em import Ascent
 from emvb.priors import Beliefs, Point
 from emvb.priors.supports import flatten
 
@@ -50,7 +49,7 @@ def information(density: Density, beliefs: Beliefs) -> Information:
     """The information at a maximum, which is a batch of one point."""
     blocks, centre = density.blocks, density.coordinates(beliefs)[0]
     points = density.points(centre[None])
-    statistics = Ascent(density.sweep).e_step(points).statistics
+    statistics = density.ascent.e_step(points).statistics
     edge = {name: _on_edge(density, name, statistics, points) for name in blocks}
     basis = _interior_basis(density, centre, edge)
     observed = basis.T @ density.curvature(centre, jacobian=False) @ basis

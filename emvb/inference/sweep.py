@@ -137,6 +137,8 @@ class Sweep:
         parts = list(
             self.map(lambda shard: {n: m.pooled() for n, m in infer(shard).latents().items()})
         )
+        if len(parts) == 1:
+            return parts[0]
         return {
             name: Moments(
                 np.concatenate([part[name].mean for part in parts], axis=1),

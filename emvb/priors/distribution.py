@@ -129,6 +129,8 @@ class Moments(Distribution):
 
     def pooled(self) -> "Moments":
         """The moments of an even mixture of the members of the batch, as a batch of one."""
+        if len(self.mean) == 1:
+            return self
         mean = self.mean.mean(axis=0, keepdims=True)
         gaps = np.moveaxis(self.mean - mean, 0, -1)
         return Moments(mean, (self.covariance.mean(axis=0) + gaps @ gaps.mT / len(self.mean))[None])

@@ -84,6 +84,8 @@ def entries(fit: "Fit") -> Iterator[Entry]:
 def all_notes(fit: "Fit") -> list[str]:
     """The fit's notes, and those that come with its standard errors."""
     notes, known = list(fit.notes), fit.quick_information
+    if known and fit.objective.kind != "exact":
+        notes.append("the standard errors come from the curvature of a bound, not the likelihood")
     if known and known.unidentified:
         notes.append(
             f"the likelihood is flat in {known.unidentified} direction(s) here, so some parameters "
@@ -110,7 +112,7 @@ def bias_in_words(joint: "Joint", bias: Bias) -> str:
     for name, block, at in worst:
         exact, gap = bias.exact[block][at], bias.difference[block][at]
         shift = f"{gap / bias.standard_errors[block][at]:+.2f} standard errors"
-        if Place(name, block, at) in spreads:
+        if Place(name, block, at) in spreads and abs(gap) >= 0.005 * abs(exact):
             shift = f"{'shrunk' if gap < 0 else 'inflated'} by {abs(gap / exact):.0%}, or {shift}"
         moves.append(f"{name} is {exact + gap:.4g} against {exact:.4g} ({shift})")
     kl = "" if bias.kl is None else f"KL(q ‖ p(z | x; θ)) is {nats(bias.kl, digits=3)} nats, and "

@@ -13,7 +13,7 @@ from emvb.data.profile import Profile
 from emvb.errors import (
     InputError,
 )
-from emvb.inference.em import Ascent
+from emvb.inference.density import Density
 from emvb.inference.information import Information, information
 from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.inference.search import Tally
@@ -24,7 +24,7 @@ from emvb.models import Model, Spec
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import batch_size, public_values
 from emvb.problem import Problem
-from emvb.protocols import UNUSED
+from emvb.protocols import DRAWS, EXACT, UNUSED, Q
 from emvb.results.bias import PASSES, Bias, against, exact_maximum
 from emvb.results.labelling import Labeller
 from emvb.results.prediction import Predictor
@@ -199,32 +199,34 @@ class Record:
 
     @cached_property
     def information(self) -> Information | None:
-        """For `em` and `map`: standard errors, boundary flags and the missing information."""
-        role = METHODS[self.method].role
-        if self.problem is None or role is None or not self._has_curvature:
+        """Standard errors, boundary flags and the missing information, for `em` and `map`."""
+        if (density := self._curved) is None:
             return self.stored_information
-        density = self.problem.density(role)
         with numerics():
-            now = Ascent(density.sweep).e_step(self.beliefs).value[0]
-            if not math.isclose(now, self.objective.value or 0.0, rel_tol=1e-9, abs_tol=1e-6):
+            now, exact = density.ascent.e_step(self.beliefs).value[0], self.q_family == EXACT
+            then = self.objective.value or 0.0
+            if exact and not math.isclose(now, then, rel_tol=1e-9, abs_tol=1e-6):
                 raise InputError("the training array has been changed since the fit; fit it again")
             return information(density, self.beliefs)
 
-    @property
-    def _has_curvature(self) -> bool:
-        return self.objective.kind == "exact" and self.status == "converged" and self.joint.size > 0
+    @cached_property
+    def _curved(self) -> Density | None:
+        """The function whose curvature at this fit gives its standard errors, if there is one."""
+        method, problem, bound = METHODS[self.method], self.problem, self.joint.curved_by
+        if problem is None or not method.role or self.status != CONVERGED or not self.joint.size:
+            return None
+        if method.kind == "exact":
+            return problem.density(method.role)
+        tight = method.approximates_e_step and bound and self.q_family in (bound, DRAWS)
+        usable = tight and not problem.summable
+        return Density(problem.sweep(method.role), Q(bound or EXACT)) if usable else None
 
     @property
     def quick_information(self) -> Information | None:
         """`information` if it is known or takes no more than a few seconds, and otherwise None."""
-        if self.problem is not None and self._has_curvature and "information" not in vars(self):
+        if (density := self._curved) and "information" not in vars(self):
             size = self.joint.size
-            if (
-                2
-                * size
-                * (self.problem.sweep(METHODS[self.method].role or Role.MODE).work + size**2)
-                > _QUICK
-            ):
+            if 2 * size * (density.ascent.work + size**2) > _QUICK:
                 return None
         return self.information
 

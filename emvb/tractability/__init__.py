@@ -7,6 +7,7 @@ from emvb.elimination import Route
 from emvb.frozen import plain
 from emvb.methods import METHODS, objection
 from emvb.models import Model, Spec
+from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.tables import Grid, some
 from emvb.tractability.routes import posterior_routes
@@ -50,6 +51,7 @@ class Explanation:
         recommended: The methods to use.
         advice: Why those.
         unavailable: Each method that cannot fit this model, and the reason.
+        families: The restricted families of q(z), of which `vem` takes the first.
     """
 
     model: str
@@ -60,6 +62,7 @@ class Explanation:
     recommended: list[str]
     advice: str
     unavailable: dict[str, str]
+    families: list[str]
     notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
@@ -109,6 +112,7 @@ def explain_problem(problem: Problem) -> Explanation:
         [name for name in wanted if name not in unavailable],
         advice,
         unavailable,
+        problem.joint(Role.MAXIMUM).restricted,
         data.notes,
     )
 
