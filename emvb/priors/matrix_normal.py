@@ -71,7 +71,9 @@ class _Given(NamedTuple):
     def kl(self, prior: "_Given") -> Array:
         (p, d), (root, log_det) = self.rows.mean.shape[-2:], self.rows.whitened
         trace = (root @ prior.rows.gram * root).sum(axis=(-2, -1))
-        return (d * (trace - p + log_det - prior.rows.whitened[1]) + prior._distance(self.rows.mean)) / 2
+        return (
+            d * (trace - p + log_det - prior.rows.whitened[1]) + prior._distance(self.rows.mean)
+        ) / 2
 
     def sample(self, rng: Rng) -> Array:
         noise = self.rows.whitened[0].mT @ rng.standard_normal(self.rows.mean.shape)
