@@ -8,12 +8,20 @@ from typing import Any
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.data.cells import LARGEST_EXACT_INTEGER, TRUTH, to_number
 from emvb.data.choice import default_columns
 from emvb.data.columns import Column, Table, listing
 from emvb.data.encoding import Encoded, encode, numbers
 from emvb.data.expressions import Name, names_in
 from emvb.data.formula import REPEATS, Formula, is_labelled, label_column
+from emvb.data.groups import (
+    as_labels,
+    combined,
+    group_column,
+    is_nested,
+    labels_like,
+    labels_of,
+    with_own_groups,
+)
 from emvb.data.roles import grouped, role_column, to_weights
 from emvb.data.sources import to_table
 from emvb.data.table import Data
@@ -45,8 +53,11 @@ def read_training(
         binomial: Whether the response may be two labels, of which the second is a success.
         columns: What "." stands for. By default, all but the identifiers and dates.
     """
+    formula = formula_for(())
+    if is_instance(source, "pandas", "DataFrame") and not formula.has_dot:
+        source = _needed(source, {*formula.variables, *[weights] * isinstance(weights, str | int)})
     table = to_table(source).without_spacers()
-    formula, notes = formula_for(()), list(table.notes)
+    notes = list(table.notes)
     weights = table.name_of(weights) if type(weights) is int else weights
     if formula.has_dot:
         taken = {*formula.variables, *formula.groupings, *[weights] * isinstance(weights, str)}
@@ -90,25 +101,20 @@ def read_new(
             if name not in predictors:
                 notes.append(f"there is no column {name!r}, so every row is from a new group")
         elif name in levels:
-            encoded[name] = _labels_like(table[name], levels[name], name not in predictors)
+            encoded[name] = labels_like(table[name], levels[name], name not in predictors)
         else:
             encoded[name] = Encoded(numbers(table[name], table.decimal))
         if (twin := label_column(name)) in columns:
             is_open = not any(is_labelled(f) and name in names_in(f) for f in formula.factors)
-            encoded[twin] = _labels_like(table[name], levels[twin], is_open)
+            encoded[twin] = labels_like(table[name], levels[twin], is_open)
     for name, parts in formula.groupings.items():
         if len(parts) > 1:
-            encoded[name] = _combined([_as_labels(encoded, part) for part in parts], levels[name])
+            encoded[name] = combined([as_labels(encoded, part) for part in parts], levels[name])
     for name in formula.groupings:
         name = group_column(name, encoded)
-        encoded[name] = _with_own_groups(encoded[name])
+        encoded[name] = with_own_groups(encoded[name])
     ordered = {name: encoded[name] for name in columns if name != REPEATS}
     return _gathered(_assemble(table, source, ordered, weights, notes), formula)
-
-
-def group_column(name: str, columns: Collection[str]) -> str:
-    """Which of the columns holds the codes of a grouping or of factor(name)."""
-    return label_column(name) if label_column(name) in columns else name
 
 
 def _other_columns(
@@ -128,10 +134,17 @@ def _other_columns(
     return {column.name for column in kept}, left_out
 
 
+def _needed(frame: Any, names: Collection[Any]) -> Any:
+    """Only these columns of a frame, since converting one of text takes a while."""
+    is_plain = frame.columns.is_unique and all(type(n) is str and n in frame for n in names)
+    return {name: frame[name] for name in names} if is_plain else frame
+
+
 def _declared_labels(source: Any) -> Collection[str]:
     """The columns that are categorical by type, even if their labels are numbers."""
-    if is_instance(source, "pandas", "DataFrame"):
-        return {str(name) for name, dtype in source.dtypes.items() if dtype.name == "category"}
+    if isinstance(source, Mapping) or is_instance(source, "pandas", "DataFrame"):
+        kinds = {str(name): getattr(cells, "dtype", None) for name, cells in source.items()}
+        return {name for name in kinds if is_instance(kinds[name], "pandas", "CategoricalDtype")}
     return source.levels if isinstance(source, Data) else ()
 
 
@@ -155,12 +168,12 @@ def _encode(
         elif name in numeric and name not in declared:
             encoded[name] = encode(table, column, may_be_text=True)
         else:
-            encoded[name] = _labels(column)
+            encoded[name] = labels_of(column)
         if name in labelled and not encoded[name].levels:
-            encoded[label_column(name)] = _labels(column)
+            encoded[label_column(name)] = labels_of(column)
     for name, parts in formula.groupings.items():
         if len(parts) > 1:
-            encoded[name] = _combined([_as_labels(encoded, part) for part in parts], ())
+            encoded[name] = combined([as_labels(encoded, part) for part in parts], ())
     if isinstance(formula.response, Name) and len(encoded[formula.response.name].levels) > 2:
         labels = listing(encoded[formula.response.name].levels)
         raise InputError(f"the response must have two labels, but {formula.response} has {labels}")
@@ -172,60 +185,6 @@ def _numbers(column: Column, decimal: str | None) -> Array:
     if not (column.is_numeric or column.is_dates or column.is_mostly_numbers):
         raise column.error(column.first_unreadable(decimal) or 0, "the formula needs numbers there")
     return numbers(column, decimal)
-
-
-def _labels(column: Column) -> Encoded:
-    """Whole numbers keep their order, and have one spelling whatever their source."""
-    is_plain = column.is_whole and not (np.abs(column.cells) >= LARGEST_EXACT_INTEGER).any()
-    codes, distinct = (column if is_plain else column.as_written()).coded
-    levels = map(str, map(int, distinct) if is_plain else distinct)
-    return Encoded(np.where(codes < 0, np.nan, codes), tuple(levels))
-
-
-def _labels_like(column: Column, known: tuple[str, ...], is_open: bool) -> Encoded:
-    own = _labels(column)
-    if column.is_numeric and not set(own.levels) <= set(known):
-        # A file that holds only the labels 01 and 02 of "01", "02", "other" is read as numbers.
-        spelling = {TRUTH.get(label.lower(), to_number(label)): label for label in known}
-        exact = (label if len(label) > 15 else float(label) for label in own.levels)
-        names = (spelling.get(key, old) for key, old in zip(exact, own.levels, strict=True))  # type: ignore[arg-type]
-        own = replace(own, levels=tuple(names))
-    matched = _renumbered(own, known)
-    if not is_open and len(matched.levels) > len(known):
-        row = int((matched.values >= len(known)).argmax())
-        raise column.error(row, f"the model knows only the labels {listing(known)}")
-    return matched
-
-
-def _renumbered(own: Encoded, known: tuple[str, ...]) -> Encoded:
-    """Codes into the known labels, which any others follow."""
-    index = {label: code for code, label in enumerate(dict.fromkeys((*known, *own.levels)))}
-    codes = np.array([*map(index.__getitem__, own.levels), np.nan])
-    return Encoded(codes[np.nan_to_num(own.values, nan=-1).astype(np.intp)], tuple(index))
-
-
-def _as_labels(encoded: Mapping[str, Encoded], name: str) -> Encoded:
-    return encoded[group_column(name, encoded)]
-
-
-def _combined(parts: Sequence[Encoded], known: tuple[str, ...]) -> Encoded:
-    """The combinations of labels that occur."""
-    whole, *others = parts
-    for part in others:
-        size = len(part.levels)
-        codes, pairs = Column("", whole.values * size + part.values).coded
-        # Escaping keeps ("a:b", "c") and ("a", "b:c") apart.
-        right = [label.replace(":", r"\:") for label in part.levels]
-        labels = (f"{whole.levels[int(pair // size)]}:{right[int(pair % size)]}" for pair in pairs)
-        whole = Encoded(np.where(codes < 0, np.nan, codes), tuple(labels))
-    return _renumbered(whole, known) if known else whole
-
-
-def _with_own_groups(groups: Encoded) -> Encoded:
-    rows = np.flatnonzero(np.isnan(groups.values))
-    values = groups.values.copy()
-    values[rows] = len(groups.levels) + np.arange(len(rows))
-    return Encoded(values, (*groups.levels, *(f"(row {row + 1})" for row in rows)))
 
 
 def _assemble(
@@ -257,13 +216,6 @@ def _without_unused_levels(data: Data, outcomes: Collection[str]) -> Data:
         used, values[:, position] = np.unique(values[:, position], return_inverse=True)
         levels[name] = tuple(levels[name][int(code)] for code in used)
     return replace(data, values=values, levels=levels)
-
-
-def is_nested(inner: Array, outer: Array) -> bool:
-    """Whether each inner group lies within one outer group, from the rows' integer codes."""
-    parents = np.empty(inner.max() + 1, dtype=outer.dtype)
-    parents[inner] = outer
-    return bool((parents[inner] == outer).all())
 
 
 def _gathered(data: Data, formula: Formula, renumber: bool = False) -> Data:

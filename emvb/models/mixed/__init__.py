@@ -81,15 +81,14 @@ class Mixed(FormulaModel):
         return self.layout.prepare(data)
 
     def profile(self, data: Data) -> Profile:
-        """Its `tangle` holds the rows, and a bound on the effects that are solved for together."""
         profile = super().profile(data)
         effects = Effects.learn(self.design(profile), data)
         extras = effects.extras
         if self.is_binomial:
-            extras |= plain_fit(effects.rows(data))
+            extras |= plain_fit(effects, data)
         else:
-            tangled = np.inf if self.layout.is_crossed(data) else 0
-            extras |= rough_fit(effects.rows(data)) | {"tangle": np.array([len(data), tangled])}
+            size = np.array([len(data), len(self.layout.edges(data)) - 1], dtype=float)
+            extras |= rough_fit(effects.rows(data)) | {"size": size}
         return replace(profile, extras=extras)
 
     def lifts(self, summable: bool) -> bool:

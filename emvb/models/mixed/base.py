@@ -19,7 +19,7 @@ from emvb.data.formula import REPEATS
 from emvb.errors import InputError
 from emvb.graph import Factor, Form, Graph, Variable, each
 from emvb.joint import Joint, Quantity
-from emvb.kernels.linalg import diagonal, outer
+from emvb.kernels.linalg import diagonal
 from emvb.models.mixed.basis import EffectCovariance
 from emvb.models.mixed.effects import FIXED, Effects, Varying
 from emvb.models.mixed.priors import covariance_blocks, fixed_block
@@ -53,14 +53,17 @@ class MixedJoint(Joint):
         return blocks
 
     def roots(self, beliefs: Beliefs) -> list[tuple[Array, Array]]:
-        """For each grouping, L (batch, q, q) and c (batch,): E ln N(b | 0, G) = ln N(0, L Lᵀ) + c."""
+        """For each grouping, L (batch, q, q) and c (batch,).
+
+        E ln N(b | 0, G) = ln N(b | 0, L Lᵀ) + c, and c is 0 for a point.
+        """
         found = []
         for term in self.effects.terms:
             root = np.zeros((batch_size(beliefs), term.q, term.q))
             correction = np.zeros(len(root))
             for name, part in term.sets.items():
                 factor, log_det = beliefs[name].whitened
-                root[:, part, part] = np.tril(beliefs[name].typical @ factor.mT)[:, 0, 0]
+                root[:, part, part] = (beliefs[name].typical @ factor.mT)[:, 0, 0]
                 correction -= (np.log(diagonal(factor)).sum(axis=-1) + log_det / 2)[:, 0, 0]
             found.append((root, correction))
         return found
@@ -133,6 +136,8 @@ class MixedJoint(Joint):
             levels, names = term.grouping.levels, term.grouping.names
             groups = tuple(levels[code] for code in term.present)
             coords |= dict(zip(term.dims, (groups, names, names), strict=True))
+            if term.pairs:
+                coords[f"{term.prefix}pair"] = [f"{names[i]}, {names[j]}" for i, j in term.pairs]
             for name, part in term.sets.items():
                 coords |= dict.fromkeys(self.blocks[name].dims, names[part])
         return coords
@@ -141,26 +146,22 @@ class MixedJoint(Joint):
     def derived(self) -> Mapping[str, Quantity]:
         derived = {}
         for term in self.effects.terms:
-            square = Quantity(Real((term.q, term.q)), term.dims[1:])
-            derived[f"{term.prefix}random_effect_sd"] = Quantity(
-                Positive((term.q,)), term.dims[1:2]
-            )
+            derived[term.sd] = Quantity(Positive((term.q,)), term.dims[1:2])
+            if pairs := term.pairs:
+                derived[term.correlation] = Quantity(Real((len(pairs),)), (f"{term.prefix}pair",))
             if len(term.sets) > 1:
-                derived[term.covariance] = square
-            if len(term.sets) < term.q:
-                derived[f"{term.prefix}random_effect_correlation"] = square
+                derived[term.covariance] = Quantity(Real((term.q, term.q)), term.dims[1:])
         return derived
 
     def derive(self, values: Parameters) -> Parameters:
         found = {}
         for term in self.effects.terms:
-            covariance = np.zeros((len(values[FIXED]), term.q, term.q))
+            covariance = found[term.covariance] = np.zeros((len(values[FIXED]), term.q, term.q))
             for name, part in term.sets.items():
                 covariance[:, part, part] = self.blocks[name].support.publish(values[name])
-            sd = found[f"{term.prefix}random_effect_sd"] = np.sqrt(diagonal(covariance))
-            found[term.covariance] = covariance
-            correlation = np.where(np.eye(term.q, dtype=bool), 1, covariance / outer(sd, sd))
-            found[f"{term.prefix}random_effect_correlation"] = correlation
+            sd = found[term.sd] = np.sqrt(diagonal(covariance))
+            i, j = np.array(term.pairs, dtype=int).reshape(-1, 2).T
+            found[term.correlation] = covariance[:, i, j] / (sd[:, i] * sd[:, j])
         return {name: found[name] for name in self.derived}
 
     @cached_property
@@ -175,9 +176,6 @@ class MixedJoint(Joint):
         """Standard deviations and correlations stand for the covariances."""
         hidden = {name for t in self.effects.terms for name in (*t.sets, t.covariance, t.latent)}
         return [name for name in super().shown if name not in hidden]
-
-    def inverse_link(self, eta: Array) -> Array:
-        return eta
 
     def effect_means(self, fitted: Fitted, term: Varying) -> Array:
         """(groups, q) the training groups' effects, in the user's basis."""
@@ -196,7 +194,7 @@ class MixedJoint(Joint):
         return eta, population
 
     def predict(self, fitted: Fitted, data: Data) -> Parameters:
-        own, population = map(self.inverse_link, self.linear_predictors(fitted, data))
+        own, population = self.linear_predictors(fitted, data)
         return {"prediction": own, "population_prediction": population}
 
     def score(self, fitted: Fitted, data: Data) -> Array:

@@ -112,6 +112,16 @@ class EffectCovariance(Covariance):
         margins = np.where(self.is_singular(values), 0, np.inf)
         return np.broadcast_to(margins[:, None, None, None, None], values.shape)
 
+    def interior(self, values: Array, unit: Array) -> Array:
+        return values * (1 + 1e-10 * np.eye(self.b) * (self.margin(values, unit) == 0))
+
+    def short_of_edge(self, jump: Array, origin: Array, share: float) -> Array:
+        """A line through singular matrices leaves the set at once, so eigenvalues are raised."""
+        sizes, axes = np.linalg.eigh(np.nan_to_num(jump))
+        least = (1 - share) * np.linalg.eigvalsh(np.nan_to_num(origin))
+        sizes = np.maximum(sizes, np.maximum(least, 1e-14 * sizes[..., -1:]))
+        return axes * sizes[..., None, :] @ axes.mT
+
     def edge_coordinates(self, values: Array) -> Array:
         root = self._root(values)
         logs = np.log(diagonal(root))[..., None]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +46,20 @@ class Varying:
     @property
     def covariance(self) -> str:
         return f"{self.prefix}random_effect_covariance"
+
+    @property
+    def sd(self) -> str:
+        return f"{self.prefix}random_effect_sd"
+
+    @property
+    def correlation(self) -> str:
+        return f"{self.prefix}random_effect_correlation"
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The columns of z whose effects are correlated."""
+        columns = range(self.q)
+        return [pair for part in self.sets.values() for pair in combinations(columns[part], 2)]
 
     @property
     def dims(self) -> tuple[str, str, str]:
@@ -122,7 +138,7 @@ class Effects:
             return own
         gaps = np.isnan(sum(a.sum(axis=1) for a in (own.x, *z)) + own.y + own.trials + own.offset)
 
-        def cleared(values: Array) -> Array:
+        def cleared(values: Array) -> Any:
             return np.where(gaps, 0.0, values.T).T
 
         names = ("x", "y", "trials", "offset", "weights", "repeats")

@@ -6,7 +6,7 @@ import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.data import Data
-from emvb.data.variables import group_column, is_nested
+from emvb.data.groups import group_column, is_nested
 from emvb.layouts import Groups, edges_of
 from emvb.protocols import Fold, Span
 

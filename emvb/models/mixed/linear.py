@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from emvb.errors import InputError
 from emvb.graph import Form
 from emvb.kernels.linalg import diagonal, invert, outer
 from emvb.models.mixed.base import MixedJoint
-from emvb.models.mixed.effects import FIXED, Varying
+from emvb.models.mixed.basis import EffectCovariance
+from emvb.models.mixed.effects import FIXED
+from emvb.models.mixed.expansion import expand
 from emvb.models.mixed.posterior import Posterior
 from emvb.models.mixed.reduction import reduce_rows
 from emvb.priors import Beliefs, Block, InverseGamma, Moments, Normal, Point, Role
@@ -22,13 +24,25 @@ from emvb.priors.block import guesses
 from emvb.priors.normal import LOG_TWO_PI, times
 from emvb.priors.part import Setting
 from emvb.priors.supports import Positive
-from emvb.protocols import EXACT_Q, Local, Q, Shard, Span
+from emvb.protocols import EXACT_Q, Fitted, Local, Q, Shard, Span
 
 RESIDUAL = "residual_variance"
 #: A residual sd below this share of the response's size, or of its spread, is rounding error.
 _ROUNDING, _EXACT_FIT = 1e-14, 1e-9
+#: Shares of the residual variance that least squares suggests.
+_VANISHED, _COLLAPSED = 1e-7, 1e-12
 #: Nested groups are solved in dense blocks of about this many effects.
 _DENSE = 48
+
+
+class _Sizes(NamedTuple):
+    """The training rows; the inner groups and their q; all other effects, and a block of them."""
+
+    rows: float
+    groups: int
+    q: int
+    others: int
+    dense: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,9 +66,9 @@ class LinearMixed(MixedJoint):
         if noise <= max(_EXACT_FIT * spread, _ROUNDING * np.hypot(centre, total)):
             if RESIDUAL not in setting.fixed:
                 raise InputError(
-                    f"the formula fits {design.response} exactly, so the residual variance is 0 and "
-                    "the likelihood has no maximum: look for a response that is constant within "
-                    "groups, or a predictor that gives it away"
+                    f"the formula fits {design.response} exactly, so the likelihood has no "
+                    "maximum: look for a response that is constant within groups, or a predictor "
+                    "that gives it away"
                 )
             total, spread, noise = (total or 1.0,) * 3
         blocks = self.declare_effects(setting, centre, total or spread, noise, spread)
@@ -74,45 +88,62 @@ class LinearMixed(MixedJoint):
                 )
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
-        """Least squares, with generous variances: EM is quicker to lower one than to raise it."""
-        points = guesses(self.blocks, count)
-        for name, point in points.items():
-            factors = np.exp(np.append(0, rng.normal(0, 2, count - 1)))
-            points[name] = Point((point.mean.T * factors).T)
-        return points | {FIXED: Point(np.tile(self._origin, (count, 1)))}
+        """Least squares, with the residual variance between groups shared among the effects."""
+        terms, (spread, noise) = self.effects.terms, self.effects.extras["residual_sd"]
+        share = (spread**2 - noise**2) / sum(term.q for term in terms)
+        jitter = np.exp(rng.normal(0, 2, (len(self.blocks), count)) * (np.arange(count) > 0))
+        points = guesses(self.blocks, count) | {FIXED: Point(np.tile(self._origin, (count, 1)))}
+        for (name, block), factors in zip(self.blocks.items(), jitter, strict=True):
+            if isinstance(support := block.support, EffectCovariance):
+                # EM is quicker to lower a variance than to raise it from near 0.
+                variances = factors * max(share, support.resolution)
+                points[name] = Point(variances.reshape(-1, 1, 1, 1, 1) * np.eye(support.b))
+        return points
+
+    def _residual_is_below(self, beliefs: Beliefs, share: float) -> Array:
+        block = self.blocks[RESIDUAL]
+        return (block.role is Role.MAXIMUM) & (beliefs[RESIDUAL].typical < share * block.unit)
+
+    def diagnose(self, beliefs: Beliefs, counts: Array) -> list[str]:
+        reason = "the effects fit every row exactly, so the residual variance collapsed to 0"
+        return [reason * int(low) for low in self._residual_is_below(beliefs, _COLLAPSED)]
+
+    def remarks(self, fitted: Fitted, data: Data) -> list[str]:
+        note = f"{RESIDUAL} is estimated at 0: the effects are numerous enough to fit every row"
+        is_zero = self._residual_is_below(fitted.centre, _VANISHED).any()
+        return super().remarks(fitted, data) + [note] * int(is_zero)
 
     # The E-step.
 
     @cached_property
-    def _sizes(self) -> tuple[int, int, int]:
-        """In the training data: the inner groups, their q, and all the other effects."""
-        inner, terms = self.effects.terms[self._inner], self.effects.terms
-        others = sum(len(term.present) * term.q for term in terms if term is not inner)
-        return len(inner.present), inner.q, others
+    def _sizes(self) -> _Sizes:
+        inner, (rows, units) = self.effects.terms[self._inner], self.effects.extras["size"]
+        others = sum(len(term.present) * term.q for term in self.effects.terms if term is not inner)
+        return _Sizes(
+            rows, len(inner.present), inner.q, others, min(others, max(others / units, _DENSE))
+        )
 
     @property
     def width(self) -> int:
         """Only what a shard keeps beyond the size of the data themselves counts against it."""
-        (groups, q, _), p = self._sizes, len(self._origin)
-        return max(int(groups * q * (p + 2 * q) / self.profile.n) - len(self.profile.columns), 0)
+        (rows, groups, q, _, _), p = self._sizes, len(self._origin)
+        return max(int(groups * q * (p + 2 * q) / rows) - len(self.profile.columns), 0)
 
     @property
     def scratch(self) -> int:
-        (groups, q, others), (rows, tangled) = self._sizes, self.effects.extras["tangle"]
-        return 1 + int(4 * (groups * q**2 + (min(others, tangled) + len(self._origin)) ** 2) / rows)
+        rows, groups, q, others, dense = self._sizes
+        return 1 + int(4 * (groups * q**2 + others * dense + len(self._origin) ** 2) / rows)
 
     def work(self, data: Data, q: Q = EXACT_Q) -> float:
-        (groups, size, others), (rows, tangled) = self._sizes, self.effects.extras["tangle"]
-        dense = min(others, max(tangled, _DENSE))
+        rows, groups, size, others, dense = self._sizes
         touched = len(self._origin) + 1 + min(dense, rows / groups * (len(self.effects.terms) - 1))
         each = 30 + 6 * size**3 + 2 * size * touched**2
         return (groups * each + others * dense * (30 + dense / 8)) * len(data) / rows
 
     def spans(self, data: Data, rows: int) -> list[Span]:
-        others, (trained, _) = self._sizes[2], self.effects.extras["tangle"]
-        return super().spans(
-            data, min(rows, 1 + int(_DENSE * trained / others)) if others else rows
-        )
+        if self._sizes.others:
+            rows = min(rows, 1 + int(_DENSE * self._sizes.rows / self._sizes.others))
+        return super().spans(data, rows)
 
     def _rows(self, data: Data, span: Span) -> Matrices:
         rows = self.effects.rows(data, span.rows)
@@ -145,30 +176,32 @@ class LinearMixed(MixedJoint):
         return infer
 
     def _statistics(self, found: Posterior) -> dict[str, Any]:
-        """Each grouping's `excess` is Σ (E u uᵀ − I), and its `curvature` Σ zᵀz ⊗ E u uᵀ."""
-        own: dict[str, Any] = dict.fromkeys(("counts", "scatters", "excess", "curvature"), ())
+        counts, scatters, expansion = [], [], {}
         # At the posterior, E(|residuals|² × precision + |u|²) = the distance + the size of u.
         squares = found.distance
         for g, (mean, shrinkage) in enumerate(found.moments):
             (_, copies, grams, _), root = found.reduced.groups[g], found.roots[g]
-            batch, count, q = mean.shape
+            (batch, count, q), identity = mean.shape, np.eye(mean.shape[2])
             each = (outer(mean, mean) - shrinkage).reshape(batch, count, -1)
             excess = (copies @ each).reshape(batch, q, q)
             squares = squares - diagonal(excess).sum(axis=1)
-            own["counts"] += (total := copies.sum(),)
-            own["scatters"] += (root @ (excess + total * np.eye(q)) @ root.mT,)
+            counts.append(copies.sum())
+            scatters.append(root @ (excess + counts[g] * identity) @ root.mT)
             if self.is_learned(self.effects.terms[g]):
-                products = (grams.reshape(count, -1).T * copies) @ (each + np.eye(q).ravel())
-                own["curvature"] += (products.reshape(batch, q, q, q, q).swapaxes(2, 3),)
-                own["excess"] += (excess,)
-        return own | {
+                products = (grams.reshape(count, -1).T * copies) @ (each + identity.ravel())
+                products *= found.precision[:, None, None]
+                expansion[g] = excess, products.reshape(batch, q, q, q, q).swapaxes(2, 3)
+        return {
             "n": found.reduced.n,
-            "squares": squares / found.precision,
             "gram": found.gram,
+            "squares": squares / found.precision,
+            "counts": tuple(counts),
+            "scatters": tuple(scatters),
+            "expansion": expansion,
         }
 
     def _latents(self, found: Posterior) -> dict[str, Moments]:
-        latents = {}
+        latents: dict[str, Moments] = {}
         for g, ((mean, shrinkage), root) in enumerate(zip(found.moments, found.roots, strict=True)):
             covariance = root[:, None] @ (np.eye(root.shape[1]) - shrinkage) @ root[:, None].mT
             latents |= self.effects.published(g, mean @ root.mT, covariance)
@@ -188,40 +221,13 @@ class LinearMixed(MixedJoint):
             return base.updated(statistics["n"], statistics["squares"])
         return self.covariance_conditional(name, statistics["counts"], statistics["scatters"])
 
-    def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
-        updated = super().update(statistics, beliefs)
-        learned = [g for g, term in enumerate(self.effects.terms) if self.is_learned(term)]
-        for g, excess, curvature in zip(
-            learned, statistics["excess"], statistics["curvature"], strict=True
-        ):
-            term, count = self.effects.terms[g], statistics["counts"][g]
-            curvature = curvature * beliefs[RESIDUAL].mean_inverse.reshape(-1, 1, 1, 1, 1)
-            updated |= self._expanded(term, beliefs, count, excess, curvature)
-        return updated
-
-    def _expanded(
-        self, term: Varying, beliefs: Beliefs, count: float, excess: Array, curvature: Array
-    ) -> Beliefs:
-        """Parameter-expanded EM (Liu, Rubin and Wu, 1998): L moves too, by regressing y on z ⊗ u.
-
-        Plain EM needs about 1/ε steps to bring a variance within ε of 0, and this needs ln(1/ε).
-        """
-        sets = {n: part for n, part in term.sets.items() if self.blocks[n].role is Role.MAXIMUM}
-        slope, free = np.zeros_like(excess), np.zeros(excess.shape[1:], dtype=bool)
-        for name, part in sets.items():
-            slope[:, part, part] = beliefs[name].whitened[0][:, 0, 0].mT @ excess[:, part, part]
-            free[part, part] = True
-        step = np.zeros_like(excess)
-        step[:, free] = (invert(curvature[:, free][:, :, free]) @ slope[:, free, None])[:, :, 0]
-        updated = {}
-        for name, part in sets.items():
-            old, identity = beliefs[name], np.eye(part.stop - part.start)
-            root = (old.mean @ old.whitened[0].mT)[:, 0, 0] + step[:, part, part]
-            covariance = root @ (identity + excess[:, part, part] / count) @ root.mT
-            # This keeps a singular covariance just inside the range that can be factorised.
-            floor = 1e-13 * covariance + 1e-16 * self.blocks[RESIDUAL].unit
-            covariance = (covariance + covariance.mT) / 2 + floor * identity
-            updated[name] = Point(covariance[:, None, None])
+    def leap(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
+        """The M-step, with parameter expansion for each covariance that has no prior."""
+        updated, residual = self.update(statistics, beliefs), self.blocks[RESIDUAL]
+        for g, (excess, curvature) in statistics["expansion"].items():
+            sets, count = self.effects.terms[g].sets, statistics["counts"][g]
+            free = {n: part for n, part in sets.items() if self.blocks[n].role is Role.MAXIMUM}
+            updated |= expand(free, beliefs, count, excess, curvature, float(residual.unit))
         return updated
 
     def respond(self, eta: Array, rows: Matrices, points: Beliefs, rng: Rng) -> Array:

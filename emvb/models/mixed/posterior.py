@@ -56,7 +56,7 @@ class Posterior:
         return [g for g in range(len(self.roots)) if g != self.inner]
 
     def _turned(self, matrix: Array, transposed: bool = False) -> Array:
-        """The block-diagonal matrix of the other groupings' L, times (batch, their effects, ...)."""
+        """The other groupings' L as a block-diagonal matrix, times (batch, their effects, m)."""
         parts = []
         for g in self._others:
             root, own = self.roots[g][:, None], matrix[:, self.reduced.groups[g].columns]
