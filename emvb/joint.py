@@ -60,6 +60,8 @@ class Joint(Part):
     pools_rows: ClassVar[bool] = False
     #: A restricted family whose bound gives standard errors where z cannot be summed out.
     curved_by: ClassVar[str | None] = None
+    #: The iterations after which a run first tries the `shortcut`.
+    patience: ClassVar[int] = 45
     #: What to try when a fit is degenerate.
     remedy: ClassVar[str] = (
         "Try a smaller k, or a method with a prior (map, vb), and look for outliers or repeats"

@@ -24,8 +24,8 @@ RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
 
 _STOPS = ("gain", "parameters")
 _HALVINGS = 40
-#: A run tries its model's shortcut after this many iterations, and then after each pause.
-_SLOW, _PAUSE = 45, 15
+#: A shortcut needs room for this many E-steps, and is tried again after a pause.
+_ROOM, _PAUSE = 45, 15
 _ROUNDING = 4 * np.finfo(float).eps
 
 
@@ -80,11 +80,13 @@ class Runs:
         self._gain = np.zeros(size)
         has_shortcut = type(states.joint).shortcut is not Joint.shortcut
         tries = has_shortcut and stopping.accelerate and states.ascent.q.family == EXACT
-        self._due = np.full(size, _SLOW if tries else np.inf)
+        self._due = np.full(size, states.joint.patience if tries else np.inf)
         self._extrapolator = Extrapolator(states, size)
         self._log: list[tuple[Array, Array, Array]] = []
         self._record(everyone := np.arange(size))
         self._finish(everyone[~np.isfinite(self.value)], FAILED, self.state)
+        for run in everyone[self._due == 0]:
+            self._take_shortcut(run)
         self._enforce_limit(everyone)
 
     def advance(self, runs: Array) -> None:
@@ -172,11 +174,14 @@ class Runs:
     def _take_shortcut(self, run: int) -> None:
         states, one, done = self.states, np.array([run]), int(self.iterations[run])
         # A line search may overrun its allowance by some twenty steps.
-        most = min(self.stopping.max_iter - done - 30, 3 * done)
-        if most < _SLOW or self.status[run] != RUNNING:
+        most = min(self.stopping.max_iter - done - 30, max(3 * done, _ROOM))
+        if most < _ROOM or self.status[run] != RUNNING:
             return
         here = states.unpack(self.state[one])
         points, spent = states.joint.shortcut(here, states.ascent.e_step, most)
+        if not spent:  # The model has none for these roles.
+            self._due[run] = np.inf
+            return
         value, counts, following = states.step(state := states.pack(points), self._bold)
         self.iterations[run] += spent + 1
         self._due[run], gain = self.iterations[run] + _PAUSE, value[0] - self.value[run]

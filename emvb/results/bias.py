@@ -57,12 +57,12 @@ def against(fit: "Record", problem: Problem, maximum: Beliefs, work: float) -> B
     density, joint, own = problem.density(Role.MAXIMUM), fit.joint, fit.log_likelihood or 0.0
     maximum = joint.nearest(maximum, fit.beliefs)
     maximum = permuted(joint.blocks, maximum, Matcher(density.sweep, fit.beliefs).orders(maximum))
-    exact = {name: value[0] for name, value in joint.report(maximum).items()}
+    exact = {name: value[0, ...] for name, value in joint.report(maximum).items()}
     cheap = 2 * joint.size * (density.sweep.work + joint.size**2) <= work
     return Bias(
         kl=None if fit.elbo is None else own - fit.elbo,
         shortfall=float(density.sweep.log_likelihood(maximum)[0]) - own,
         exact=exact,
-        difference={name: fit.parameters[name] - value for name, value in exact.items()},
+        difference={n: np.asarray(fit.parameters[n] - value) for n, value in exact.items()},
         standard_errors=information(density, maximum).standard_errors if cheap else {},
     )
