@@ -117,10 +117,12 @@ def _schema(model: Model, tables: Parts[Table], roles: dict[str, Any]) -> Data:
     unit = model.unit_columns(roles) or ()
 
     def witnesses(table: Table) -> Table:
-        rows: list[Array] = [np.zeros(1, dtype=np.intp)]
+        # Complete rows come first, since a model may leave the others out.
+        order = np.argsort(sum(column.missing() for column in table.columns), kind="stable")
+        rows: list[Array] = [order[:1]]
         for name in filter(table.positions.__contains__, named):
-            codes, firsts = np.unique(table[name].coded[0], return_index=True)
-            rows.append(firsts[codes >= 0][: None if name in unit else model.most_levels])
+            codes, firsts = np.unique(table[name].coded[0][order], return_index=True)
+            rows.append(order[firsts[codes >= 0]][: None if name in unit else model.most_levels])
         return stacked([table.take(np.unique(np.concatenate(rows)))])
 
     data = model.read(stacked([head, *tables.map(witnesses)]), **roles)

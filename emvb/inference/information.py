@@ -109,10 +109,12 @@ def _on_edge(density: Density, name: str, statistics: Any, points: Beliefs) -> A
         return np.zeros_like(near)
     low, high = block.support.limits
     gap = np.where(value - low < high - value, value - low, value - high) * near
-    # With c events, the slope of Q is c / gap and a constant, so doubling the gap reveals c.
+    # With c events, the likelihood's slope is c / gap and a constant, so doubling the gap reveals
+    # c. That of Q would count every row as an event for a variance of 0.
+    moved = points | {name: Point(value + gap)}
     slopes = [
-        density.joint.gradient(name, statistics, points | {name: Point(v)})
-        for v in (value, value + gap)
+        density.joint.gradient(name, statistics, points),
+        density.joint.gradient(name, density.ascent.e_step(moved).statistics, moved),
     ]
     events = np.abs(2 * gap * (slopes[0] - slopes[1]))
     return near & ~((events > _EDGE_EVENTS) & (np.abs(gap) < 0.5 * block.unit))

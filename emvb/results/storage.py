@@ -27,6 +27,7 @@ from emvb.inference.information import Information
 from emvb.inference.search import Tally
 from emvb.models import Spec
 from emvb.priors import Beliefs
+from emvb.priors.relevance import NormalRows
 from emvb.results.bias import Bias
 from emvb.results.fit import Fit
 from emvb.results.record import Objective, Timings
@@ -45,6 +46,7 @@ _BELIEFS = {
         priors.MatrixNormal,
         priors.Moments,
         priors.Normal,
+        NormalRows,
         priors.ScaledNormal,
         priors.InverseWishart,
     )
