@@ -75,7 +75,7 @@ class Setting:
             raise InputError(f"prior {self.prefix}{key} must be one number{wanted}")
         if not (value > above).all():
             raise InputError(f"prior {self.prefix}{key} must be greater than {above:g}")
-        return self.record(key, np.full(default.shape, value.squeeze()))
+        return self.record(key, np.full(default.shape, value.item() if value.size == 1 else value))
 
     def record(self, key: str, value: Array) -> Array:
         self.resolved[self.prefix + key] = value

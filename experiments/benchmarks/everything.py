@@ -1,7 +1,8 @@
 """Every model, method and job, through Python and the command line, at three sizes.
 
 The inputs are the examples of `experiments/catalogue.py`. The other scripts here put the fits
-beside their peers; this one does so for the jobs that they leave out. Name tables to run only those.
+beside their peers; this one does so for the jobs that they leave out. Name tables to run just
+those.
 """
 
 import os
