@@ -1,7 +1,7 @@
 """`Design`: from the raw variables of a formula to the matrices of a linear predictor."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -12,6 +12,7 @@ from emvb.arrays import Array
 from emvb.data.expressions import Call, Expression, Name, names_in
 from emvb.data.formula import REPEATS, Formula, Term, is_labelled
 from emvb.data.groups import group_column
+from emvb.data.scatter import Scatter
 from emvb.data.table import Data
 from emvb.data.transforms import Evaluator, polynomial_degree
 from emvb.data.variables import Levels
@@ -60,15 +61,14 @@ class Grouping:
         levels: The groups of the training data.
         names: The q columns of z.
         blocks: The sizes of the consecutive sets of correlated columns; they add to q.
-        centre, scale: (q,) the training mean and sd of each column; 1 and 0 for an intercept.
+        scatter: That of z in training.
     """
 
     name: str
     levels: tuple[str, ...]
     names: tuple[str, ...]
     blocks: tuple[int, ...]
-    centre: Array
-    scale: Array
+    scatter: Scatter
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +92,23 @@ class Design:
         """
         design = cls(formula, data.levels, {})
         design._require_small(data)
-        evaluate = design._evaluator(data, slice(None))
-        rows = design._matrices(data, slice(None), evaluate)
-        extras = {f"transform{i}": evaluate.constants[c] for i, c in enumerate(formula.learned)}
-        extras["y"] = _moments((rows.y - rows.offset)[:, None], rows.weights)[:, 0]
-        extras |= {f"z{g}": _moments(z, rows.weights) for g, z in enumerate(rows.z)}
-        extras["x"] = _moments(rows.x, rows.weights)
-        if full_rank and rows.x.size:
-            kept = independent_columns(rows.x, rows.weights, extras["x"], design.has_intercept)
-            if not kept.all():
-                extras |= {"kept": kept.astype(float), "x": extras["x"][:, kept]}
+        full = [False, full_rank, *[True] * len(formula.groupings)]
+
+        def summarise(part: Data) -> tuple:
+            evaluate = design._evaluator(part, slice(None))
+            rows = design._matrices(part, slice(None), evaluate)
+            tables = zip([(rows.y - rows.offset)[:, None], rows.x, *rows.z], full, strict=True)
+            return part.n, evaluate.constants, *(Scatter.of(t, rows.weights, f) for t, f in tables)
+
+        # Data whose transforms have constants to learn are never in more than one part.
+        sizes, (constants, *_), *parts = zip(*data.map(summarise), strict=True)
+        y, x, *z = (
+            Scatter.merged(own, np.array(sizes), f) for own, f in zip(parts, full, strict=True)
+        )
+        extras = {f"transform{i}": constants[call] for i, call in enumerate(formula.learned)}
+        if full_rank and not (kept := x.independent(design.has_intercept)).all():
+            extras["kept"], x = kept.astype(float), x.select(kept)
+        extras |= {"y": y.pack(), "x": x.pack()} | {f"z{g}": own.pack() for g, own in enumerate(z)}
         return replace(design, extras=extras)
 
     def matrices(self, data: Data, rows: slice | Array = slice(None)) -> Matrices:
@@ -116,13 +123,16 @@ class Design:
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The p columns of x, named as in R. An intercept comes first."""
-        every = self._names(self._fixed)
-        return tuple(np.array(every, dtype=object)[self._kept])
+        if self._is_plain and "kept" not in self.extras:
+            return (INTERCEPT,) * self.has_intercept + self.formula.plain
+        return tuple(np.array(self._names(self._fixed), dtype=object)[self._kept])
 
     @cached_property
     def aliased(self) -> tuple[str, ...]:
         """The columns that were dropped from x."""
-        return tuple(name for name in self._names(self._fixed) if name not in self.names)
+        if "kept" not in self.extras:
+            return ()
+        return tuple(np.array(self._names(self._fixed), dtype=object)[self.extras["kept"] == 0])
 
     @property
     def has_intercept(self) -> bool:
@@ -133,24 +143,29 @@ class Design:
         return str(self.formula.response)
 
     @property
-    def centre(self) -> Array:
-        """(p,) the training mean of each column of x."""
-        return self.extras["x"][0]
+    def scatter(self) -> Scatter:
+        """That of x in training, with its covariances if it was learned with `full_rank`."""
+        return Scatter.unpack(self.extras["x"])
 
     @property
+    def centre(self) -> Array:
+        """(p,) the training mean of each column of x."""
+        return self.scatter.centre
+
+    @cached_property
     def scale(self) -> Array:
         """(p,) the training sd of each column of x, which is exactly 0 for a constant one."""
-        return self.extras["x"][1]
+        return self.scatter.scale
 
     @property
     def response_centre(self) -> float:
         """The training mean of y − offset."""
-        return float(self.extras["y"][0])
+        return float(self.extras["y"][0, 0])
 
     @property
     def response_scale(self) -> float:
         """The training sd of y − offset."""
-        return float(self.extras["y"][1])
+        return float(self.extras["y"][1, 0])
 
     @cached_property
     def groupings(self) -> tuple[Grouping, ...]:
@@ -167,13 +182,18 @@ class Design:
                     f"intercept, and (0 + x | {name}) does not"
                 )
             levels = self.levels[group_column(name, self.levels)]
-            centre, scale = self.extras[f"z{g}"]
-            groupings.append(Grouping(name, levels, tuple(names), tuple(blocks), centre, scale))
+            scatter = Scatter.unpack(self.extras[f"z{g}"])
+            groupings.append(Grouping(name, levels, tuple(names), tuple(blocks), scatter))
         return tuple(groupings)
 
     @property
     def _kept(self) -> slice | Array:
         return self.extras["kept"] > 0 if "kept" in self.extras else slice(None)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether x is just some of the table's columns, which may be thousands."""
+        return bool(self.formula.plain) and self.levels.keys().isdisjoint(self.formula.plain)
 
     @cached_property
     def _fixed(self) -> list[Coded]:
@@ -222,7 +242,7 @@ class Design:
         random = (t for parts in self._varying.values() for terms, _ in parts for t in terms)
         widths = {
             term: math.prod(len(self._factor_names(*factor)) for factor in term)
-            for term in (*self._fixed, *random)
+            for term in (*(() if self._is_plain else self._fixed), *random)
         }
         allowed = max(min(MOST_COLUMNS, MOST_CELLS // len(data)), 2 * len(data.columns))
         if (width := sum(widths.values())) > allowed:
@@ -262,8 +282,14 @@ class Design:
         def matrix(terms: Iterable[Coded]) -> Array:
             return np.concatenate([np.empty((0, n)), *map(columns, terms)])
 
+        if self._is_plain:
+            x = np.array(
+                [np.ones(n)] * self.has_intercept + [cells[name] for name in formula.plain]
+            )
+        else:
+            x = matrix(self._fixed)
         return Matrices(
-            x=matrix(self._fixed)[self._kept].T,
+            x=x[self._kept].T,
             y=values(formula.response),
             trials=np.ones(n) if formula.trials is None else values(formula.trials),
             offset=sum(map(values, formula.offsets), np.zeros(n)),
@@ -285,26 +311,10 @@ def _require_gaps(data: Data, rows: slice | Array, expression: Call, result: Arr
         raise data.cell_error(row, (positions or [0])[0], f"{expression} must be a finite number")
 
 
-def _moments(columns: Array, weights: Array) -> Array:
-    """(2, columns): means and sds, taken about the first row so that no digits cancel."""
-    shares, centred = weights / weights.sum(), columns - columns[0]
-    centred -= (shift := shares @ centred)
-    return np.array([columns[0] + shift, np.sqrt(shares @ np.square(centred, out=centred))])
-
-
-def independent_columns(x: Array, weights: Array, moments: Array, has_intercept: bool) -> Array:
-    """Which columns are not combinations of earlier ones, whatever their units and origin."""
-    centre, scale = moments
-    origin = np.where(np.arange(len(centre)) > 0, centre, 0) * has_intercept
-    size = np.hypot(centre - origin, scale)
-    unit = (x - origin) / np.where(size > 0, size, 1) * np.sqrt(weights / weights.sum())[:, None]
-    if np.linalg.eigvalsh(unit.T @ unit)[0] > 1e-8:
-        return np.ones(len(centre), dtype=bool)
-    # Without an intercept nothing is centred, so a real difference can be a tiny part of a column.
-    tolerance = 1e-7 if has_intercept else 1e-11
-    rest, kept = np.linalg.qr(unit, mode="r"), np.zeros(len(centre), dtype=bool)
-    for j in range(len(centre)):
-        if (length := np.linalg.norm(rest[:, j])) > tolerance:
-            kept[j], direction = True, rest[:, j] / length
-            rest[:, j:] -= np.outer(direction, direction @ rest[:, j:])
-    return kept
+def passes[R](data: Data, build: Callable[[Data], R]) -> Callable[[Callable[[R], tuple]], Iterator]:
+    """A way to get each of a function's results on every part. Rows in memory are built once."""
+    held = [build(data)] if data.glimpse is data else []
+    return lambda function: zip(
+        *(map(function, held) if held else data.map(lambda part: function(build(part)))),
+        strict=True,
+    )

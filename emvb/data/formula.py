@@ -76,6 +76,24 @@ class Formula:
         return tuple(part for part in every if part is not None and not is_labelled(part))
 
     @cached_property
+    def plain(self) -> tuple[str, ...]:
+        """The fixed terms' columns, if each but the intercept is just a column; otherwise none."""
+        terms = [term for term in self.fixed if term]
+        is_plain = all(len(term) == 1 and isinstance(term[0], Name) for term in terms)
+        return tuple(str(term[0]) for term in terms) if is_plain else ()
+
+    @cached_property
+    def as_numbers(self) -> frozenset[str]:
+        """The columns in the `numeric` expressions."""
+        return frozenset(names_in(*self.numeric))
+
+    @cached_property
+    def as_labels(self) -> frozenset[str]:
+        """The columns that give groups, or are inside factor( )."""
+        groups = (name for names in self.groupings.values() for name in names)
+        return frozenset((*groups, *names_in(*filter(is_labelled, self.factors))))
+
+    @cached_property
     def learned(self) -> tuple[Call, ...]:
         """The transforms that keep constants from the training data."""
         calls = (part for whole in self.numeric for part in walk(whole) if isinstance(part, Call))
@@ -108,10 +126,15 @@ def parse(
     formula = _parse(text, (), binomial, trials)
     if not formula.has_dot:
         return formula
+    return _parse(text, _others(formula, tuple(columns)), binomial, trials)
+
+
+@lru_cache(maxsize=64)
+def _others(formula: Formula, columns: tuple[str, ...]) -> tuple[str, ...]:
     groups = [name for names in formula.groupings.values() for name in names]
     taken = {*names_in(formula.response, formula.trials, *formula.offsets), *groups}
-    taken |= {REPEATS, *formula.groupings, *map(label_column, columns)}
-    return _parse(text, tuple(name for name in columns if name not in taken), binomial, trials)
+    taken |= {REPEATS, *formula.groupings, *map(label_column, formula.as_labels)}
+    return tuple(name for name in columns if name not in taken)
 
 
 @lru_cache(maxsize=64)

@@ -10,6 +10,7 @@ from emvb.data.cells import LARGEST_EXACT_INTEGER, TRUTH, to_number
 from emvb.data.columns import Column, listing
 from emvb.data.encoding import Encoded
 from emvb.data.formula import label_column
+from emvb.data.table import Data
 
 
 def group_column(name: str, columns: Collection[str]) -> str:
@@ -76,9 +77,12 @@ def combined(parts: Sequence[Encoded], known: tuple[str, ...]) -> Encoded:
     return _renumbered(whole, known) if known else whole
 
 
-def with_own_groups(groups: Encoded) -> Encoded:
-    """Each row that has no group gets a new one to itself."""
-    rows = np.flatnonzero(np.isnan(groups.values))
-    values = groups.values.copy()
-    values[rows] = len(groups.levels) + np.arange(len(rows))
-    return Encoded(values, (*groups.levels, *(f"(row {row + 1})" for row in rows)))
+def with_own_groups(data: Data, name: str) -> Data:
+    """Each row that has no group in a column gets a new one to itself."""
+    position, known = data.columns.index(name), data.levels[name]
+    if not len(rows := np.flatnonzero(np.isnan(data.values[:, position]))):
+        return data
+    values = data.values.copy()
+    values[rows, position] = len(known) + np.arange(len(rows))
+    labels = (*known, *(f"(row {row + 1})" for row in rows))
+    return replace(data, values=values, levels={**data.levels, name: labels})

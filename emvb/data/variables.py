@@ -60,27 +60,33 @@ def read_training(
     notes = list(table.notes)
     weights = table.name_of(weights) if type(weights) is int else weights
     if formula.has_dot:
-        taken = {*formula.variables, *formula.groupings, *[weights] * isinstance(weights, str)}
+        named = set(formula.variables)
+        taken = {*named, *formula.groupings, *[weights] * isinstance(weights, str)}
         others, left_out = _other_columns(table, taken, columns)
-        formula = formula_for([c for c in table.names if c in others or c in formula.variables])
+        formula = formula_for([name for name in table.names if name in others or name in named])
         notes += left_out
     if isinstance(weights, str) and formula.trials == Name(weights):
         raise InputError(f"column {weights!r} gives the trials, so leave it out of the weights")
 
     encoded = _encode(table, formula, _declared_labels(source), binomial)
     data = _assemble(table, source, encoded, weights, notes)
-    if (incomplete := np.isnan(data.values).any(axis=1)).any():
-        gaps = listing([name for name in formula.variables if np.isnan(encoded[name].values).any()])
-        if incomplete.all():
-            raise InputError(f"no row is complete: every one has an empty cell among {gaps}")
-        note = f"left out {incomplete.sum()} row(s) with an empty cell in {gaps}"
-        dropped = sum(int(np.isnan(encoded[name].values).sum()) for name in formula.variables)
-        data = replace(data, notes=(*data.notes, note), dropped_cells=dropped)
-    if not (kept := ~incomplete & (data.frequencies() > 0)).all():
-        if not kept.any():
+    if not len(kept := _complete(data)):
+        if not np.isnan(data.values).any(axis=1).all():
             raise InputError("every complete row has weight zero, so there is nothing to fit")
-        data = _without_unused_levels(data.take(kept), formula.outcomes)
-    return _gathered(data, formula, renumber=True)
+        raise InputError(f"no row is complete: every one has an empty cell among {_gaps(data)}")
+    if len(kept) < len(data):
+        predictors = names_in(*formula.factors)
+        kept = _without_unused_levels(
+            kept, {group_column(name, data.columns) for name in predictors}
+        )
+    return _gathered(kept, formula, renumber=True)
+
+
+def read_part(
+    source: Any, formula: Formula, columns: Sequence[str], levels: Levels, weights: Any = None
+) -> Data:
+    """Some of the training rows, coded like the whole."""
+    return _gathered(_complete(_like(source, formula, columns, levels, weights)), formula)
 
 
 def read_new(
@@ -91,8 +97,17 @@ def read_new(
     The response may be absent, and is then NaN. Groups that training did not see are numbered
     after those that it did, and a row without a group is a new group of its own.
     """
+    data = _like(source, formula, columns, levels, weights)
+    for name in formula.groupings:
+        data = with_own_groups(data, group_column(name, data.columns))
+    return _gathered(data, formula)
+
+
+def _like(
+    source: Any, formula: Formula, columns: Sequence[str], levels: Levels, weights: Any
+) -> Data:
     table = to_table(source)
-    needed, notes = names_in(*formula.factors, *formula.offsets), list(table.notes)
+    needed, notes = set(names_in(*formula.factors, *formula.offsets)), list(table.notes)
     predictors = {*needed, *formula.outcomes}
     encoded: dict[str, Encoded] = {}
     for name in formula.variables:
@@ -104,17 +119,34 @@ def read_new(
             encoded[name] = labels_like(table[name], levels[name], name not in predictors)
         else:
             encoded[name] = Encoded(numbers(table[name], table.decimal))
-        if (twin := label_column(name)) in columns:
+        if (twin := label_column(name)) in levels:
             is_open = not any(is_labelled(f) and name in names_in(f) for f in formula.factors)
             encoded[twin] = labels_like(table[name], levels[twin], is_open)
     for name, parts in formula.groupings.items():
         if len(parts) > 1:
             encoded[name] = combined([as_labels(encoded, part) for part in parts], levels[name])
-    for name in formula.groupings:
-        name = group_column(name, encoded)
-        encoded[name] = with_own_groups(encoded[name])
     ordered = {name: encoded[name] for name in columns if name != REPEATS}
-    return _gathered(_assemble(table, source, ordered, weights, notes), formula)
+    return _assemble(table, source, ordered, weights, notes)
+
+
+def _gaps(data: Data) -> str:
+    return listing(
+        [
+            name
+            for name, cells in zip(data.columns, data.values.T, strict=True)
+            if np.isnan(cells).any()
+        ]
+    )
+
+
+def _complete(data: Data) -> Data:
+    """The rows that have every value and some weight."""
+    kept = data.frequencies() > 0
+    if cells := data.missing:
+        kept &= ~(incomplete := np.isnan(data.values).any(axis=1))
+        note = f"left out {incomplete.sum()} row(s) with an empty cell in {_gaps(data)}"
+        data = replace(data, notes=(*data.notes, note), dropped_cells=cells)
+    return data if kept.all() else data.take(kept)
 
 
 def _other_columns(
@@ -142,21 +174,23 @@ def _needed(frame: Any, names: Collection[Any]) -> Any:
 
 def _declared_labels(source: Any) -> Collection[str]:
     """The columns that are categorical by type, even if their labels are numbers."""
-    if isinstance(source, Mapping) or is_instance(source, "pandas", "DataFrame"):
-        kinds = {str(name): getattr(cells, "dtype", None) for name, cells in source.items()}
-        return {name for name in kinds if is_instance(kinds[name], "pandas", "CategoricalDtype")}
-    return source.levels if isinstance(source, Data) else ()
+    if isinstance(source, Mapping):
+        kinds = [getattr(cells, "dtype", None) for cells in source.values()]
+    elif is_instance(source, "pandas", "DataFrame"):
+        kinds = source.dtypes.tolist()
+    else:
+        return source.levels if isinstance(source, Data) else ()
+    pairs = zip(source, kinds, strict=True)
+    return {str(name) for name, kind in pairs if type(kind).__name__ == "CategoricalDtype"}
 
 
 def _encode(
     table: Table, formula: Formula, declared: Collection[str], binomial: bool
 ) -> dict[str, Encoded]:
-    numeric = names_in(*formula.numeric)
-    labelled = {*names_in(*filter(is_labelled, formula.factors))}
-    labelled |= {name for names in formula.groupings.values() for name in names}
+    numeric, labelled = formula.as_numbers, formula.as_labels
     computed = [part for part in formula.numeric if not isinstance(part, Name)]
     response = None if binomial and formula.trials is None else formula.response
-    never_text = names_in(*computed, *formula.offsets, formula.trials, response)
+    never_text = set(names_in(*computed, *formula.offsets, formula.trials, response))
 
     encoded = {}
     for name in formula.variables:
@@ -209,9 +243,10 @@ def _assemble(
     return data
 
 
-def _without_unused_levels(data: Data, outcomes: Collection[str]) -> Data:
+def _without_unused_levels(data: Data, names: Collection[str]) -> Data:
+    """A label with no row would give a predictor a column of zeros."""
     values, levels = data.values.copy(), dict(data.levels)
-    for name in levels.keys() - outcomes:
+    for name in levels.keys() & names:
         position = data.columns.index(name)
         used, values[:, position] = np.unique(values[:, position], return_inverse=True)
         levels[name] = tuple(levels[name][int(code)] for code in used)
@@ -223,14 +258,14 @@ def _gathered(data: Data, formula: Formula, renumber: bool = False) -> Data:
 
     With `renumber`, nested groups are put in the order of those that hold them.
     """
-    if not formula.groupings:
+    if not formula.groupings or not len(data):
         return data
     names = [group_column(name, data.columns) for name in formula.groupings]
     codes = [data.values[:, data.columns.index(name)].astype(np.intp) for name in names]
     outer = next((a for a in codes if all(a is b or is_nested(b, a) for b in codes)), None)
     for name, inner in zip(names, codes, strict=True):
         if renumber and outer is not None and inner is not outer:
-            parents = np.empty(len(data.levels[name]), dtype=np.intp)
+            parents = np.zeros(len(data.levels[name]), dtype=np.intp)
             parents[inner] = outer
             order = np.argsort(parents, kind="stable")
             data.values[:, data.columns.index(name)] = np.argsort(order)[inner]

@@ -1,6 +1,6 @@
 """What the models that take a formula share: how they read data, and what they keep of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -50,6 +50,21 @@ class FormulaModel(Model):
     def read_new(self, source: Any, profile: Profile, **roles: Any) -> Data:
         formula, weights = self.terms(profile.columns), self._weights(**roles)
         return variables.read_new(source, formula, profile.columns, profile.levels, weights)
+
+    def unit_columns(self, roles: Mapping[str, Any]) -> tuple[str, ...] | None:
+        """Rows, or the groups of a lone grouping.
+
+        Learned transforms, combined groups, and numbers that are labels too need the whole table.
+        """
+        formula = self.terms()
+        groups = tuple(name for names in formula.groupings.values() for name in names)
+        labels = formula.as_labels.difference(groups) if formula.has_dot else ()
+        is_both = labels or formula.as_labels & formula.as_numbers
+        return None if formula.learned or is_both or len(groups) > 1 else groups
+
+    def read_part(self, source: Any, profile: Profile, **roles: Any) -> Data:
+        formula, weights = self.terms(profile.columns), self._weights(**roles)
+        return variables.read_part(source, formula, profile.columns, profile.levels, weights)
 
     def _weights(self, weights: Any = None, **others: Any) -> Any:
         for role, given in others.items():

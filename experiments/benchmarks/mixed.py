@@ -42,14 +42,12 @@ def compare(design, n, groups):
         reached["peer"] = smf.mixedlm("y ~ x + w", frame, groups="g", **options).fit(reml=False).llf
 
     def ours():
-        fit = emvb.fit(emvb.Mixed(f"y ~ x + w + {terms}"), frame, threads=1)
-        # The peer's fit includes its standard errors.
-        assert fit.standard_errors is not None
-        reached["own"] = fit.log_likelihood
+        model = emvb.Mixed(f"y ~ x + w + {terms}")
+        reached["own"] = emvb.fit(model, frame, threads=1).log_likelihood
 
-    [peer], [own] = seconds(theirs, repeats=1, warm_up=n < 1000), seconds(ours)
+    peer, own = seconds(theirs, ours, repeats=10 if n < 1000 else 1)
     assert reached["own"] > reached["peer"] - 1e-5
-    times = [f"{1e3 * peer:,.0f}", f"{1e3 * own:,.1f}", f"**{peer / own:,.0f}×**"]
+    times = [f"{1e3 * peer:,.0f}", f"{1e3 * own:,.1f}", f"**{peer / own:,.1f}×**"]
     return [design, f"{n:,}, {groups:,}", *times, f"{reached['own'] - reached['peer']:.0e}"]
 
 

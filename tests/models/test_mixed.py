@@ -351,6 +351,28 @@ def test_whole_groups_are_held_out(formula):
         assert fit.predictor.score(fold.scored).sum() == pytest.approx(sum(each))
 
 
+@pytest.mark.parametrize("method", ["em", "vb"])
+def test_a_streamed_file_gives_the_same_fit(tmp_path, method):
+    frame = simulated(900, groups=60).sort_values("a", ascending=False)
+    frame = frame.assign(b=np.array(list("pqrs"))[frame.b], f=1 + frame.c % 3, x=frame.x + 1e4)
+    frame.loc[frame.groupby("a").head(1).index[::5], "x"] = np.nan
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    model, parts = Mixed("y ~ x + b + log(f) + (x | a)"), emvb.scan_table(path, cells=700)
+    whole, streamed = (
+        emvb.fit(model, rows, method, weights="f", **PLAIN, max_iter=3) for rows in (path, parts)
+    )
+    assert len(streamed.problem.data.censuses) > 3
+    assert (streamed.n, streamed.missing) == (whole.n, whole.missing)
+    assert streamed.objective.value == pytest.approx(whole.objective.value, rel=1e-9)
+    assert_allclose(streamed.predict(parts), whole.predict(path), atol=1e-8)
+
+
+def test_online_em_comes_close():
+    frame, model = simulated(6000, groups=1000), Mixed("y ~ x + (1 | a)")
+    best = emvb.fit(model, frame).log_likelihood
+    assert best - 0.5 < emvb.fit(model, frame, batch=600, max_iter=60).log_likelihood <= best
+
+
 @pytest.mark.slow
 def test_every_method_agrees_and_is_reported(tmp_path):
     methods = ["em", "vb", "fullrank-advi", "nuts"]

@@ -87,8 +87,8 @@ class Mixed(FormulaModel):
         if self.is_binomial:
             extras |= plain_fit(effects, data)
         else:
-            size = np.array([len(data), len(self.layout.edges(data)) - 1], dtype=float)
-            extras |= rough_fit(effects.rows(data)) | {"size": size}
+            units = sum(data.map(lambda part: len(self.layout.edges(part)) - 1))
+            extras |= rough_fit(effects, data) | {"size": np.array([len(data), units], dtype=float)}
         return replace(profile, extras=extras)
 
     def lifts(self, summable: bool) -> bool:

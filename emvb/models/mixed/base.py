@@ -64,7 +64,8 @@ class MixedJoint(Joint):
             for name, part in term.sets.items():
                 factor, log_det = beliefs[name].whitened
                 root[:, part, part] = (beliefs[name].typical @ factor.mT)[:, 0, 0]
-                correction -= (np.log(diagonal(factor)).sum(axis=-1) + log_det / 2)[:, 0, 0]
+                if self.blocks[name].role is Role.POSTERIOR:
+                    correction -= (np.log(diagonal(factor)).sum(axis=-1) + log_det / 2)[:, 0, 0]
             found.append((root, correction))
         return found
 
@@ -188,7 +189,7 @@ class MixedJoint(Joint):
             self.effects.fixed.columns(rows.x) @ fitted.centre[FIXED].mean[0] + rows.offset
         )
         for term, z, codes in zip(self.effects.terms, rows.z, rows.groups, strict=True):
-            means = np.zeros((max(codes.max(), term.present[-1]) + 1, term.q))
+            means = np.zeros((max(codes.max(), term.present.max()) + 1, term.q))
             means[term.present] = self.effect_means(fitted, term)
             eta = eta + np.vecdot(z, means[codes])
         return eta, population

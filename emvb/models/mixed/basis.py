@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.data.scatter import Scatter
 from emvb.kernels.linalg import diagonal
 from emvb.priors import InverseWishart, Normal, Point
 from emvb.priors.supports import Covariance, Real
@@ -31,10 +32,9 @@ class Basis:
     turn: Array
 
     @classmethod
-    def of(cls, x: Array, weights: Array, centre: Array, has_intercept: bool) -> "Basis":
-        origin = np.where(np.arange(len(centre)) > 0, centre, 0) * has_intercept
-        weighted = (x - origin) * np.sqrt(weights / weights.sum())[:, None]
-        root = np.linalg.qr(weighted, mode="r")
+    def of(cls, scatter: Scatter, has_intercept: bool) -> "Basis":
+        origin, products = scatter.about_origin(has_intercept)
+        root = np.linalg.qr(products, mode="r")
         return cls(origin, np.linalg.inv(root * np.sign(root.diagonal())[:, None]))
 
     @classmethod
@@ -42,7 +42,7 @@ class Basis:
         return cls(packed[0], packed[1:])
 
     def pack(self) -> Array:
-        return np.vstack([self.origin, self.turn])
+        return np.concatenate([self.origin[None], self.turn])
 
     def columns(self, x: Array) -> Array:
         """(rows, p) in column-major order."""

@@ -10,7 +10,7 @@ import numpy as np
 from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.data.columns import listing
-from emvb.data.design import INTERCEPT, Design, Grouping, Matrices, independent_columns
+from emvb.data.design import INTERCEPT, Design, Grouping, Matrices
 from emvb.errors import InputError
 from emvb.models.mixed.basis import Basis
 from emvb.priors import Moments
@@ -27,7 +27,7 @@ class Varying:
     Attributes:
         prefix: What its parameters' names start with, if the model has several groupings.
         bases: One for each set of correlated effects.
-        present: The codes of the groups that have training rows.
+        present: The codes of the groups that have training rows, in the order that a fit keeps.
     """
 
     grouping: Grouping
@@ -95,19 +95,19 @@ class Effects:
 
     @classmethod
     def learn(cls, design: Design, data: Data) -> "Effects":
-        rows, extras = design.matrices(data), dict(design.extras)
+        extras = dict(design.extras)
         if not design.names:
             raise InputError(
                 'the formula has no fixed effect: keep the intercept, with fixed={"fixed_effects": '
                 "0} if it is known to be 0"
             )
-        extras["basis"] = Basis.of(rows.x, rows.weights, design.centre, design.has_intercept).pack()
+        extras["basis"] = Basis.of(design.scatter, design.has_intercept).pack()
+        parts = list(data.map(lambda part: list(map(np.unique, design.groups(part)))))
         for g, grouping in enumerate(design.groupings):
-            _require_distinct(grouping, rows.z[g], rows.weights)
-            extras[f"groups{g}"] = np.flatnonzero(np.bincount(rows.groups[g]))
-            for s, part in enumerate(_slices(grouping)):
-                z, has_intercept = rows.z[g][:, part], grouping.names[part][0] == INTERCEPT
-                basis = Basis.of(z, rows.weights, grouping.centre[part], has_intercept)
+            _require_distinct(grouping)
+            extras[f"groups{g}"] = np.concatenate([part[g] for part in parts])
+            for s, own in enumerate(_slices(grouping)):
+                basis = Basis.of(grouping.scatter.select(own), grouping.names[own][0] == INTERCEPT)
                 extras[f"basis{g}_{s}"] = basis.pack()
         return cls(replace(design, extras=extras))
 
@@ -157,14 +157,14 @@ def _slices(grouping: Grouping) -> list[slice]:
     return [slice(end - size, end) for size, end in zip(grouping.blocks, ends, strict=True)]
 
 
-def _require_distinct(grouping: Grouping, z: Array, weights: Array) -> None:
-    names, moments = grouping.names, np.array([grouping.centre, grouping.scale])
+def _require_distinct(grouping: Grouping) -> None:
+    names = grouping.names
     if len(names) > MOST_VARYING:
         raise InputError(
             f"{len(names)} terms vary by {grouping.name}, and the limit is {MOST_VARYING}; for one "
             f"variance that all the labels of x share, write (1 | {grouping.name}:x)"
         )
-    if not (kept := independent_columns(z, weights, moments, names[0] == INTERCEPT)).all():
+    if not (kept := grouping.scatter.independent(names[0] == INTERCEPT)).all():
         raise InputError(
             f"{listing([names[j] for j in np.flatnonzero(~kept)])} cannot vary by {grouping.name}: "
             "it is constant, or a combination of the other terms that do"

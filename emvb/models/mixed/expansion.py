@@ -30,12 +30,15 @@ def expand(
         curvature: (batch, q, q, q, q) minus Q's Hessian in L: Σ zᵀz ⊗ E u uᵀ / residual variance.
         unit: A typical residual variance.
     """
-    slope, step = np.zeros((2, *excess.shape))
-    free = np.zeros(excess.shape[1:], dtype=bool)
+    batch, q, _ = excess.shape
+    slope, free = np.zeros((batch, q, q)), np.zeros((q, q), dtype=bool)
     for name, part in sets.items():
         slope[:, part, part] = points[name].whitened[0][:, 0, 0].mT @ excess[:, part, part]
         free[part, part] = True
-    step[:, free] = (invert(curvature[:, free][:, :, free]) @ slope[:, free, None])[:, :, 0]
+    curvature = curvature.reshape(batch, q * q, q * q)
+    if not free.all():
+        curvature = np.where(np.outer(free, free), curvature, np.eye(q * q))
+    step = (invert(curvature) @ slope.reshape(batch, -1, 1)).reshape(batch, q, q)
     updated = {}
     for name, part in sets.items():
         old, identity = points[name], np.eye(part.stop - part.start)

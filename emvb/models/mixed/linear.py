@@ -223,12 +223,13 @@ class LinearMixed(MixedJoint):
 
     def leap(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
         """The M-step, with parameter expansion for each covariance that has no prior."""
-        updated, residual = self.update(statistics, beliefs), self.blocks[RESIDUAL]
+        expanded: Beliefs = {}
+        unit = float(self.blocks[RESIDUAL].unit)
         for g, (excess, curvature) in statistics["expansion"].items():
             sets, count = self.effects.terms[g].sets, statistics["counts"][g]
             free = {n: part for n, part in sets.items() if self.blocks[n].role is Role.MAXIMUM}
-            updated |= expand(free, beliefs, count, excess, curvature, float(residual.unit))
-        return updated
+            expanded |= expand(free, beliefs, count, excess, curvature, unit)
+        return {n: expanded.get(n) or self.learn(n, statistics, beliefs) for n in self.blocks}
 
     def respond(self, eta: Array, rows: Matrices, points: Beliefs, rng: Rng) -> Array:
         return rng.normal(eta, np.sqrt(points[RESIDUAL].mean[0]))

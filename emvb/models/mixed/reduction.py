@@ -6,14 +6,17 @@ subtracted, so the residual variance may be a tiny share of that between groups.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from emvb.arrays import Array
-from emvb.data.design import Matrices
-from emvb.kernels.linalg import outer
+from emvb.arrays import Array, Parameters
+from emvb.data import Data
+from emvb.data.design import Matrices, passes
+from emvb.kernels.linalg import diagonal, outer
 from emvb.models.mixed.base import numbered
+from emvb.models.mixed.effects import Effects
 
 #: A column of z that has this share of its length left within a group adds no direction there.
 _SPENT = 1e-10
@@ -122,21 +125,33 @@ def _spread(z: Array, codes: Array) -> Array:
     return sparse.csr_array((z.T.ravel(), columns, np.arange(rows + 1) * q))
 
 
-def rough_fit(rows: Matrices) -> dict[str, Array]:
+def rough_fit(effects: Effects, data: Data) -> Parameters:
     """Least squares for β, and the residuals' sd about it and within the groups."""
-    scale, n = np.sqrt(rows.weights), rows.weights.sum()
-    x, y = rows.x.T * scale, (rows.y - rows.offset) * scale
+    each, n = passes(data, effects.rows), data.n
     # The columns are orthonormal. A second round removes what rounding left of a distant mean.
-    estimate = x @ y / n
-    estimate += x @ (y - estimate @ x) / n
-    left, freedom = np.concatenate([x, [y := y - estimate @ x]]), n
-    for z, codes in zip(rows.z, rows.groups, strict=True):
-        _, roots, _, left = project(z.T * scale, left, codes)
-        freedom = min(freedom, n - np.count_nonzero(roots.diagonal(axis1=1, axis2=2)))
-    gram = left @ left.T
-    sizes, axes = np.linalg.eigh(gram[:-1, :-1])
-    axes, sizes = axes[:, sizes > 1e-12 * n], sizes[sizes > 1e-12 * n]
-    unexplained = left[-1] - axes @ (gram[-1, :-1] @ axes / sizes) @ left[:-1]
-    spread, freedom = np.sqrt(y @ y / n), freedom - len(sizes)
-    noise = np.sqrt(unexplained @ unexplained / freedom) if freedom > 0.5 else spread
+    [products] = each(lambda rows: (rows.weights * (rows.y - rows.offset) @ rows.x,))
+    estimate = np.sum(products, axis=0) / n
+    *sums, roots = each(partial(_about, estimate))
+    products, ranks = (np.sum(own, axis=0) for own in sums)
+    estimate, squares = (
+        estimate + products[:-1] / n,
+        products[-1] - products[:-1] @ products[:-1] / n,
+    )
+    root = np.concatenate(roots)
+    axes, sizes, _ = np.linalg.svd(root[:, :-1], full_matrices=False)
+    axes = axes[:, sizes**2 > 1e-12 * n]
+    left, freedom = root[:, -1] - axes @ (root[:, -1] @ axes), n - ranks.max() - axes.shape[1]
+    spread = np.sqrt(max(squares, 0) / n)
+    noise = np.sqrt(left @ left / freedom) if freedom > 0.5 else spread
     return {"least_squares": estimate, "residual_sd": np.array([spread, noise])}
+
+
+def _about(estimate: Array, rows: Matrices) -> tuple[Array, Array, Array]:
+    """For the residuals r: [x r]ᵀ r, each grouping's rank, and a root of [x r] within groups."""
+    scale, ranks = np.sqrt(rows.weights), []
+    left = np.concatenate([rows.x.T, [rows.y - rows.offset - rows.x @ estimate]]) * scale
+    products = left @ left[-1]
+    for z, codes in zip(rows.z, rows.groups, strict=True):
+        _, roots, _, left = project(z.T * scale, left, numbered(codes))
+        ranks.append(np.count_nonzero(diagonal(roots)))
+    return products, np.array(ranks), np.linalg.qr(left.T, mode="r")
