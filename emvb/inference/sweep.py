@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property, reduce
-from itertools import accumulate, chain
+from itertools import accumulate, batched, chain
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from emvb.protocols import EXACT_Q, Local, Q, Shard
 SHARD_CELLS = 2**17
 PIECE_CELLS = 2**19
 CACHED_CELLS = 2**23
+_TASKS = 24
 
 
 class Sweep:
@@ -85,7 +86,13 @@ class Sweep:
         """The sum over shards of a function whose values add, or are tuples or dicts of such."""
         if len(self.spans) == 1:
             return function(self._shard(0))
-        return reduce(add, self.map(function))
+
+        def subtotal(indices: tuple[int, ...]) -> Any:
+            return reduce(add, (function(self._shard(index)) for index in indices))
+
+        # Handing threads several shards at once spares them waiting for the interpreter.
+        runs = batched(range(len(self.spans)), min(1 + len(self.spans) // _TASKS, 8))
+        return reduce(add, self._spread(subtotal, list(runs)))
 
     def _memory_slots(self, q: Q) -> dict[int, slice]:
         """Each shard's part of the memory, by its first row."""

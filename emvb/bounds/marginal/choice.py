@@ -99,8 +99,8 @@ def _most_promising(found: list[Estimate]) -> str | None:
 def _stochastic_routes(problem: Problem) -> list[str]:
     names = [filtering.NAME] if routes.obstacle_to_labellings(problem) is None else []
     names.append(tempering.NAME)
-    # Only an SMC route explores the whole space, so one goes first unless n is large.
-    names.insert(0 if problem.data.n >= _LARGE else 1, importance.NAME)
+    # Only an SMC route explores the whole space, so one goes first unless n or θ is large.
+    names.insert(0 if problem.data.n >= _LARGE or problem.lifted else 1, importance.NAME)
     return names
 
 

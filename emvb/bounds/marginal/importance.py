@@ -34,6 +34,7 @@ from emvb.bounds.marginal.replicates import (
     replicate,
 )
 from emvb.bounds.marginal.symmetry import Chamber
+from emvb.inference import gaussian_q
 from emvb.inference.density import Density
 from emvb.problem import Problem
 
@@ -95,6 +96,8 @@ def _from_modes(problem: Problem, work: float, rng: Rng) -> _Design | None:
     if laplace_work(density) > work / 2:
         return None
     modes = find_modes(problem, work / 2, rng)
+    if problem.lifted:  # The joint mode of θ and z is far from their mass.
+        modes = [gaussian_q.optimise(density, modes[0], True, gaussian_q.Effort(0.2, work / 2), rng).q]
     if (copies := twins(density, modes[0], work / 4)) is None:
         return None
     modes += copies
