@@ -117,7 +117,7 @@ def _is_token_lists(source: Any) -> bool:
     if not all(isinstance(each, list | tuple | np.ndarray) for each in source):
         return False
     first = next((each for each in source if len(each)), ())
-    return len(first) > 0 and all(isinstance(word, str) for word in first)
+    return len(source) > 0 and all(isinstance(word, str) for word in first)
 
 
 def _from_lists(documents: Sequence[Sequence[str]]) -> _Counts:
@@ -257,7 +257,7 @@ def _is_count(cells: Array) -> Array:
 
 
 def _corpus(counts: _Counts, like: tuple[Sequence[str], Sequence[str]] | None) -> Corpus:
-    if counts.matrix.ndim != 2 or 0 in counts.matrix.shape:
+    if counts.matrix.ndim != 2 or 0 in counts.matrix.shape[: 1 if like else 2]:
         raise InputError(f"the data have shape {counts.matrix.shape}, not (documents, words)")
     if (width := counts.matrix.shape[1]) > MOST_WORDS:
         raise InputError(f"{width:,} words pass the limit of {MOST_WORDS:,}; drop the unused ones")
@@ -290,7 +290,7 @@ def _placed(
     """The places of new data's words in the `known` vocabulary, extended by those that it lacks."""
     if words is not None:
         index = {word: place for place, word in enumerate(known)}
-        places = np.array([index.setdefault(word, len(index)) for word in words])
+        places = np.array([index.setdefault(word, len(index)) for word in words], dtype=int)
         is_numbered = list(known) == _numbered(len(known))
         if not (is_numbered and width == len(known) <= places.min()):
             return places, list(index)

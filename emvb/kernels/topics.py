@@ -16,7 +16,9 @@ from emvb.kernels.simd import LANES, exp, helper, kernel, load, log, splat, spre
 # Stirling's series is good to rounding error from here on.
 _SHIFT = 8
 _MOST_STEPS = 500
-_DRIFT = 0.05
+#: A fresh start is due after a drift of so many nats. It is tried roughly: to so many words, and
+#: without topics that together hold fewer than so many.
+_DRIFT, _TRIAL, _LEAST = 0.2, 0.1, 0.1
 
 
 @helper
@@ -46,24 +48,32 @@ def _dirichlet_terms(uses: Any, alpha: float) -> Any:
 
 
 @kernel
-def _climb(table: Array, counts: Array, size: int, alpha: float, tol: float, work: Array) -> float:
+def _climb(
+    table: Array, counts: Array, alpha: float, tol: float, least: float, work: Array, live: Array
+) -> float:
     """Update q(proportions) = Dirichlet(α + n) and q(words' topics) in turn, for one document.
 
-    `table` (k, size) holds its words' odds. The rows of `work` are n, which is the start and the
-    result; e = exp ψ(α + n); and for each word, count / Σ_j e_j odds_j. Returns the part of the
-    bound that depends on n, once a step moves less than `tol` words.
+    `table` (k, words) holds its words' odds. The rows of `work` are n, which is the start and the
+    result; e = exp ψ(α + n); and for each word, count / Σ_j e_j odds_j. A topic with fewer than
+    `least` words leaves the list of those that are `live`, which saves time but may not climb.
+    Returns the part of the bound that depends on n, once a step moves less than `tol` words.
     """
-    k, moved, steps = len(table), np.inf, 0
+    k, size, moved, steps = len(table), len(counts), np.inf, 0
+    alive = k
     while True:
         for j in range(0, k, LANES):
             y, _, rest = _raised(load(work, (0, j)) + alpha)
             store(work, (1, j), y * exp(rest))
         is_last = not moved > tol or steps == _MOST_STEPS
+        if is_last or steps == 0:
+            alive = k
+            for j in range(k):
+                live[j] = j
         bound = splat(0.0)
         for t in range(0, size, LANES):
             mass = splat(0.0)
-            for j in range(k):
-                mass += spread(work, (1, j)) * load(table, (j, t))
+            for i in range(alive):
+                mass += spread(work, (1, live[i])) * load(table, (live[i], t))
             ratio = load(counts, (t,)) / mass
             store(work, (2, t), ratio)
             if is_last:
@@ -74,14 +84,17 @@ def _climb(table: Array, counts: Array, size: int, alpha: float, tol: float, wor
                 terms = _dirichlet_terms(load(work, (0, j)), alpha)
                 bound += terms - _dirichlet_terms(splat(0.0), alpha)
             return total(bound)
-        moved, steps = 0.0, steps + 1
-        for j in range(k):
-            share = splat(0.0)
+        moved, steps, kept = 0.0, steps + 1, 0
+        for i in range(alive):
+            j, share = live[i], splat(0.0)
             for t in range(0, size, LANES):
                 share += load(work, (2, t)) * load(table, (j, t))
             uses = work[1, j] * total(share)
             moved += abs(uses - work[0, j])
-            work[0, j] = uses
+            stays = not uses < least
+            work[0, j], live[kept] = uses * stays, j
+            kept += stays
+        alive = kept
 
 
 @kernel
@@ -103,44 +116,51 @@ def mean_field(
     shares, and keeps the better end, whenever its bound has drifted from the one after its last
     such try, which is the last entry. A climb ends once a step moves under `tols` (batch,) words.
     """
-    batch, _, k = odds.shape
+    batch, vocabulary, k = odds.shape
     documents, widest = len(copies), k
     for d in range(documents):
         widest = max(widest, starts[d + 1] - starts[d])
     widest += -widest % LANES
     table, weights = np.empty((k, widest)), np.empty(widest)
-    works = np.zeros((2, 3, widest))
-    bounds, expected = np.zeros((batch, documents)), np.zeros(odds.shape)
+    works, live = np.zeros((2, 3, widest)), np.empty(k, dtype=np.uint64)
+    bounds, expected = np.zeros((batch, documents)), np.empty(odds.shape)
+    slopes = np.zeros((vocabulary, k + -k % LANES))
     for s in range(batch):
         for d in range(documents):
             first, size, length = starts[d], starts[d + 1] - starts[d], 0.0
             if size == 0:
                 continue
             for t in range(size + -size % LANES):
-                word = words[first + min(t, size - 1)]
+                row = odds[s, words[first + min(t, size - 1)]]
                 weights[t] = counts[first + t] if t < size else 0.0
                 length += weights[t]
                 for j in range(k):
-                    table[j, t] = odds[s, word, j]
+                    table[np.uint64(j), np.uint64(t)] = row[j]
             known = 0.0
             for j in range(k):
                 works[0, 0, j], works[1, 0, j] = memory[s, d, j], length / k
                 known += memory[s, d, j]
-            bound, best = np.nan, 0
+            bound, best, own = np.nan, 0, weights[:size]
             if known > 0:
-                bound = _climb(table, weights, size, alpha, tols[s], works[0])
+                bound = _climb(table, own, alpha, tols[s], 0.0, works[0], live)
             if not abs(bound - memory[s, d, k]) < _DRIFT:
-                other = _climb(table, weights, size, alpha, tols[s], works[1])
+                other = _climb(table, own, alpha, _TRIAL, _LEAST / k, works[1], live)
                 if other > bound or math.isnan(bound):
-                    bound, best = other, 1
+                    other = _climb(table, own, alpha, tols[s], 0.0, works[1], live)
+                    if other > bound or math.isnan(bound):
+                        bound, best = other, 1
                 memory[s, d, k] = bound
             bounds[s, d] = bound + math.lgamma(k * alpha) - math.lgamma(k * alpha + length)
             for j in range(k):
                 memory[s, d, j] = works[best, 0, j]
             for t in range(size):
                 word, ratio = words[first + t], copies[d] * works[best, 2, t]
-                for j in range(k):
-                    expected[s, word, j] += ratio * works[best, 1, j] * odds[s, word, j]
+                for j in range(0, k, LANES):
+                    slope = load(slopes, (word, j)) + ratio * load(works, (best, 1, j))
+                    store(slopes, (word, j), slope)
+        for word in range(vocabulary):
+            for j in range(k):
+                expected[s, word, j], slopes[word, j] = odds[s, word, j] * slopes[word, j], 0.0
     return bounds, expected
 
 

@@ -32,7 +32,10 @@ class Documents(Groups):
         return folds
 
     def scheme(self, count: int) -> str:
-        return f"{super().scheme(count)}, with each half of one completed from its other half"
+        return (
+            f"{super().scheme(count)}, each half of one predicted from its other half, without the "
+            "words that are new to the fold"
+        )
 
     def arrange(self, data: Data, results: Array) -> Array:
         """One result for each document: those for its rows are added."""

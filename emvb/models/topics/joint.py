@@ -32,11 +32,13 @@ MEAN_FIELD = "mean-field"
 #: Gibbs chains hold a topic for each word said, and are offered up to this many.
 MOST_DRAWN = 5_000_000
 #: Starts are made on about this many rows, and race by default only on fewer words than this.
-_START_ROWS, _FEW_WORDS = 400_000, 10_000
+_START_ROWS, _FEW_WORDS = 400_000, 2000
+_MANY_WORDS = 100_000
 #: Topics nearer than this Hellinger distance are duplicates.
 _DUPLICATE = 0.01
 _HEADLINES, _TOP_WORDS = 50, 8
 _PREDICTED_ROWS = 2**16
+_OVERSHOOT = 0.9
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,6 +59,17 @@ class TopicJoint(Joint):
     def conditional(self, name: str, statistics: Array, beliefs: Beliefs) -> Dirichlet:
         return self.blocks[name].base.updated(statistics)
 
+    def leap(self, statistics: Array, beliefs: Beliefs) -> Beliefs:
+        """On many words, each count's relative change is nearly doubled: most creep one way."""
+        plain, block = self.update(statistics, beliefs), self.blocks["topics"]
+        if self.profile.n <= _FEW_WORDS or "topics" not in self.free:
+            return plain
+        before = beliefs["topics"].mean
+        ratios = np.where(before > 0, plain["topics"].mean / before, 1)
+        counts = statistics * np.minimum(ratios, 2) ** _OVERSHOOT
+        counts *= np.nan_to_num(statistics.sum(axis=-1) / counts.sum(axis=-1))[..., None]
+        return {"topics": block.learn(block.base.updated(counts), beliefs["topics"])}
+
     @property
     def vocabulary(self) -> tuple[str, ...]:
         return self.profile.levels[self.profile.columns[0]]
@@ -73,6 +86,8 @@ class TopicJoint(Joint):
         return (MEAN_FIELD, EXACT, DRAWS) if self.profile.n <= MOST_DRAWN else (MEAN_FIELD, EXACT)
 
     def graph(self, data: Data) -> Graph:
+        if self.k == 1:
+            return Graph([], [Factor("word", {}, cost=20 * len(data))])
         lengths = lengths_of(data)
         links = each(len(lengths))
         variables = [
@@ -91,7 +106,7 @@ class TopicJoint(Joint):
             return tables + self.route(data).operations
         if q.family == DRAWS:
             return tables + q.draws * data.sizes().sum() * (15 + 2 * self.k)
-        return tables + len(data) * (30 + 4 * self.k)
+        return tables + len(data) * (20 + 4 * self.k)
 
     @property
     def scratch(self) -> int:
@@ -148,7 +163,8 @@ class TopicJoint(Joint):
 
     def least_tol(self, q: Q) -> float:
         """On many words, the mean-field bound's local optima lie far further apart than this."""
-        return 1e-5 * max(self.profile.n - _FEW_WORDS, 0) if q.family == MEAN_FIELD else 0.0
+        n = self.profile.n
+        return 1e-4 * n * min(n / _MANY_WORDS, 1) ** 2 if q.family == MEAN_FIELD else 0.0
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         if "topics" not in self.free:
@@ -214,9 +230,6 @@ class TopicJoint(Joint):
             for rows, edges in self.spans(data, _PREDICTED_ROWS)
         )
         return reveal(np.concatenate(list(pieces)))
-
-    def scoring_note(self, data: Data) -> str | None:
-        return "words that a fold's training documents never use are not scored"
 
     def sample(
         self, points: Beliefs, lengths: Array, rng: Rng, like: Array | None = None
