@@ -56,7 +56,8 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
 
     figures: dict[str, Any] = {}
     if method.kind == "lower bound" and method.q != MODE:
-        figures = {"elbo": best.value, "elbo_se": 0.0}
+        error = joint.bound_error(best.beliefs, ascent.q, best.memory, ascent.sweep.data)
+        figures = {"elbo": best.value, "elbo_se": error}
     if method.role is Role.MAXIMUM and method.q == EXACT:
         figures["log_likelihood"] = best.value
     elif not method.is_bayesian and problem.summable:

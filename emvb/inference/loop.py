@@ -80,7 +80,7 @@ class Runs:
         self._gain = np.zeros(size)
         has_shortcut = type(states.joint).shortcut is not Joint.shortcut
         tries = has_shortcut and stopping.accelerate and states.ascent.q.family == EXACT
-        self._due = np.full(size, states.joint.patience if tries else np.inf)
+        self._due = np.full(size, states.joint.patience if tries else np.inf, dtype=float)
         self._extrapolator = Extrapolator(states, size)
         self._log: list[tuple[Array, Array, Array]] = []
         self._record(everyone := np.arange(size))

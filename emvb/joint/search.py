@@ -20,6 +20,8 @@ class Search(Parameterised):
     has_labels: ClassVar[bool] = False
     #: The iterations after which a run first tries the `shortcut`.
     patience: ClassVar[int] = 45
+    #: From this many observations its modes are likely to be Gaussian, which the evidence uses.
+    many_rows: ClassVar[int] = 2000
     #: What to try when a fit is degenerate.
     remedy: ClassVar[str] = (
         "Try a smaller k, or a method with a prior (map, vb), and look for outliers or repeats"

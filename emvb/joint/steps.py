@@ -74,6 +74,10 @@ class Steps(Parameterised):
         """The E-step: the q(z) in a family that maximises F, or at least does not lower it."""
         raise NotImplementedError
 
+    def bound_error(self, beliefs: Beliefs, q: Q, memory: Array | None, data: Data) -> float:
+        """The standard error of a family's bound, if that is itself a Monte Carlo estimate."""
+        return 0.0
+
     def leap(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
         """A bolder M-step with the same fixed points, such as one with parameter expansion.
 

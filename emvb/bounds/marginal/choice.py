@@ -27,8 +27,6 @@ STOCHASTIC: dict[str, Callable[[Problem, Effort, Rng], Estimate | None]] = {
     importance.NAME: importance.importance,
 }
 
-#: From this many observations the modes are often Gaussian, so importance sampling goes first.
-_LARGE = 2000
 #: The share of the remaining work that a route may take while others wait their turn.
 _TURN = 0.8
 
@@ -100,7 +98,8 @@ def _stochastic_routes(problem: Problem) -> list[str]:
     names = [filtering.NAME] if routes.obstacle_to_labellings(problem) is None else []
     names.append(tempering.NAME)
     # Only an SMC route explores the whole space, so one goes first unless n or θ is large.
-    names.insert(0 if problem.data.n >= _LARGE or problem.lifted else 1, importance.NAME)
+    is_large = problem.data.n >= problem.joint().many_rows or problem.lifted
+    names.insert(0 if is_large else 1, importance.NAME)
     return names
 
 
