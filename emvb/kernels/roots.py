@@ -1,6 +1,6 @@
 """Square roots of Gram matrices: a few rows with the same sums of products as many."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 import numpy as np
@@ -13,20 +13,21 @@ from emvb.arrays import Array
 _WELL_CONDITIONED = 1e-6
 
 
-def square_root(rows: Array) -> Array:
-    """R with RᵀR = rowsᵀ rows, and no more rows than columns."""
-    if len(rows) <= rows.shape[1]:
-        return rows
-    gram = rows.T @ rows
+def square_root(pieces: Callable[[], Iterable[Array]], shape: tuple[int, int]) -> Array:
+    """A few rows R with RᵀR = AᵀA. `pieces` gives the rows of A, and may be called twice."""
+    rows, columns = shape
+    if rows <= columns + 1:
+        return np.vstack(list(pieces()))
+    gram = reduce(np.add, (piece.T @ piece for piece in pieces()))
     root, failure = lapack.dpotrf(gram)
     if not failure and (root.diagonal() ** 2 > _WELL_CONDITIONED * gram.diagonal()).all():
         return root
-    return np.linalg.qr(rows, mode="r")
+    return reduce(stacked_root, pieces(), np.empty((0, columns)))
 
 
-def joint_root(pieces: Iterable[Array]) -> Array:
-    """The square root of some pieces stacked, with one piece in memory at a time."""
-    return reduce(lambda a, b: square_root(np.vstack([a, b])), map(square_root, pieces))
+def stacked_root(above: Array, below: Array) -> Array:
+    """The square root of two sets of rows together."""
+    return np.linalg.qr(np.vstack([above, below]), mode="r")
 
 
 def singular_axes(matrix: Array) -> tuple[Array, Array, Array]:

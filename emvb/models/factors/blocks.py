@@ -144,7 +144,8 @@ class FactorBlocks(Joint):
         else:
             new["loadings"] = self.learn("loadings", statistics, new)
         new[self.noise] = self.learn(self.noise, statistics, new)
-        if self._is_unbounded(self.noise) and Role.POSTERIOR not in roles.values():
+        is_exact = not statistics.factorised and Role.POSTERIOR not in roles.values()
+        if self._is_unbounded(self.noise) and is_exact:
             old = beliefs[self.noise].mean
             boost = expansion.noise_boost(statistics, old.reshape(len(old), -1))
             new[self.noise] = self._floored(new[self.noise].mean * boost.reshape(old.shape))

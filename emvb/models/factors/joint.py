@@ -78,8 +78,12 @@ class FactorJoint(FactorBlocks):
 
     @property
     def restarts(self) -> int:
-        """Complete data need only one, since `start` has already compared the optima."""
-        return 4 if self._chooses_size or (self.profile.seen < 1).any() else 1
+        """Where `start` has the very likelihood to work on, it has compared the optima already."""
+        if self._chooses_size:
+            return 4
+        if (self.profile.seen < 1).any():
+            return 2 if self.isotropic else 8
+        return 1 if self._is_unconstrained else 4
 
     @property
     def _chooses_size(self) -> bool:
@@ -141,6 +145,15 @@ class FactorJoint(FactorBlocks):
         else:
             return beliefs
         return beliefs | {"loadings": replace(loadings, mean=w)}
+
+    def nearest(self, beliefs: Beliefs, pivot: Beliefs) -> Beliefs:
+        if not self._rotates or self.factors > 1:
+            return self.canonical(beliefs)
+        loadings = beliefs["loadings"]
+        overlap = (loadings.mean * pivot["loadings"].mean / self._sd**2).sum(axis=1, keepdims=True)
+        return beliefs | {
+            "loadings": replace(loadings, mean=loadings.mean * np.copysign(1, overlap))
+        }
 
     @property
     def log_copies(self) -> float:

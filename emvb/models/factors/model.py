@@ -1,6 +1,6 @@
 """What users declare, and how rows are condensed before a fit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -9,9 +9,10 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.data import Data
 from emvb.data.columns import automatic_name
+from emvb.data.table import CHUNK_CELLS
 from emvb.errors import InputError, require_count
 from emvb.joint import Joint
-from emvb.kernels.roots import joint_root
+from emvb.kernels.roots import square_root
 from emvb.models.base import MOST_COMPONENTS, MOST_PARAMETERS, Model
 from emvb.models.factors.joint import FactorJoint
 from emvb.priors.part import Setting
@@ -45,7 +46,7 @@ class FactorModel(Model):
     def condense(self, data: Data) -> Data:
         """Complete rows matter only through their mean and scatter, so d + 1 can stand for all."""
         holed = np.isnan(data.values).any(axis=1) if data.missing else np.zeros(len(data), bool)
-        if np.count_nonzero(data.frequencies()[~holed]) <= len(data.columns) + 1:
+        if np.count_nonzero(data.frequencies()[~holed]) <= len(data.columns) + 2:
             return data
         if not data.missing:
             values, weights = stand_ins(data)
@@ -82,13 +83,16 @@ def stand_ins(data: Data) -> tuple[Array, Array]:
     """At most d + 1 rows and their equal weights, with the total, mean and scatter of the data."""
     origin = data.values[0].astype(float)
 
-    def augmented(cells: Array, weights: Array) -> Array:
-        rows = np.empty((len(cells) + 1, len(weights)))
-        rows[0] = 1
-        np.subtract(cells, origin[:, None], out=rows[1:])
-        return (rows if data.weights is None else rows * np.sqrt(weights)).T
+    def augmented() -> Iterator[Array]:
+        step = max(CHUNK_CELLS // len(origin), 1024)
+        for start in range(0, len(data), step):
+            cells = data.values[own := slice(start, start + step)]
+            rows = np.empty((len(cells), len(origin) + 1))
+            rows[:, 0] = 1
+            np.subtract(cells, origin, out=rows[:, 1:])
+            yield rows if data.weights is None else rows * np.sqrt(data.weights[own, None])
 
-    root = joint_root(augmented(cells, weights) for _, cells, weights in data.chunks())
+    root = square_root(augmented, (len(data), len(origin) + 1))
     # A reflection spreads the first column, which carries the weights, evenly over the rows.
     even = np.sqrt(data.n / len(root))
     target = -np.copysign(even, root[:, 0].sum())

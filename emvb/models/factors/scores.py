@@ -110,10 +110,12 @@ class Scores:
 
         residuals = self._masked(rows.cells - mean.mean[:, None])
         self.means = _times(self._root.mT, _times(self._root, residuals @ pull))
-        self.errors = self._masked(np.subtract(residuals, self.means @ w.mT, out=residuals))
+        fitted = self.means @ w.mT
+        self.errors = self._masked(np.subtract(residuals, fitted, out=residuals))
+        self._squares = np.square(self.errors, out=fitted)
         constants = LOG_TWO_PI + noise.mean_log.reshape(batch, -1) + tau * mean.variance
         shrunk = _times(spread, self.means) if spread.ndim > 2 else self.means
-        distances = np.matvec(self.errors**2, tau) + np.vecdot(self.means, shrunk)
+        distances = np.matvec(self._squares, tau) + np.vecdot(self.means, shrunk)
         self.bounds = -(self._over_columns(constants) + log_det + distances) / 2
 
     def _masked(self, table: Array) -> Array:
@@ -152,7 +154,7 @@ class Scores:
             second=second[:, :d],
             total=second[:, -1],
             cross=cross,
-            misfit=weights @ self.errors**2,
+            misfit=weights @ self._squares,
             hidden=np.vecdot(w, leak),
         )
 

@@ -5,6 +5,7 @@ That solves PPCA outright. For factor analysis it leaves a function of Ψ alone,
 climbs (Lawley and Maxwell's route) from one or several places.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.data.profile import Profile
-from emvb.kernels.roots import joint_root
+from emvb.kernels.roots import square_root
 from emvb.models.factors.expansion import HEYWOOD
 
 #: Up to this many columns, whole eigendecompositions and Fisher informations are cheap.
@@ -21,7 +22,7 @@ _SMALL = 100
 #: Other optima are sought if the weakest factor's eigenvalue is under this multiple of the next.
 _CLEAR_GAP = 2.0
 _LOW_NOISE = 0.02
-_STEPS = 40
+_STEPS, _COSTLY_STEPS = 40, 3
 
 
 class Solutions(NamedTuple):
@@ -29,7 +30,7 @@ class Solutions(NamedTuple):
 
     Attributes:
         misfit: (batch,) −2 ln p(x; θ) / n, up to a constant.
-        values, vectors: The leading k + 1 eigenvalues, and k eigenvectors, of Ψ^−½ S Ψ^−½.
+        values, vectors: The k leading eigenpairs of Ψ^−½ S Ψ^−½ and, if it is cheap, the next value.
     """
 
     loadings: Array
@@ -51,7 +52,7 @@ def _leading(root: Array, count: int) -> tuple[Array, Array]:
         from scipy.sparse.linalg import eigsh
 
         guess = np.random.default_rng(0).standard_normal(size)
-        pairs = [eigsh(each, count, which="LA", v0=guess, tol=1e-7) for each in gram]
+        pairs = [eigsh(each, count, which="LA", v0=guess, tol=1e-4) for each in gram]
         values, vectors = map(np.array, zip(*pairs, strict=True))
     else:
         values, vectors = np.linalg.eigh(gram)
@@ -65,7 +66,7 @@ def _leading(root: Array, count: int) -> tuple[Array, Array]:
 
 def _given_noise(root: Array, noise: Array, k: int) -> Solutions:
     sd = np.sqrt(noise)
-    values, vectors = _leading(root / sd[:, None], k + 1)
+    values, vectors = _leading(root / sd[:, None], k + (root.shape[1] <= _SMALL))
     excess = np.maximum(values[:, :k] - 1, 0)
     vectors = vectors[..., :k] * (excess > 0)[:, None]
     misfit = (np.log(noise) + 1 / noise).sum(axis=1) + (np.log1p(excess) - excess).sum(axis=1)
@@ -102,17 +103,17 @@ def _scoring_step(found: Solutions, floor: float) -> tuple[Array, Array]:
     return step, -np.vecdot(slope, step) / 2
 
 
-def _climb(root: Array, noise: Array, k: int, floor: float, tolerance: float) -> Solutions:
-    """Fisher scoring from each of a batch of noise variances. A step that fails is shortened."""
-    found = _given_noise(root, np.maximum(noise, floor), k)
-    length = np.ones(len(noise))
-    for _ in range(_STEPS if noise.shape[1] <= _SMALL else _STEPS // 10):
+def _climb(root: Array, found: Solutions, floor: float, tolerance: float) -> Solutions:
+    """Fisher scoring on each of a batch, in place. A step that fails is shortened."""
+    batch, d, k = found.loadings.shape
+    length = np.ones(batch)
+    for _ in range(_STEPS if d <= _SMALL else _COSTLY_STEPS):
         step, promise = _scoring_step(found, floor)
         going = np.flatnonzero((np.abs(promise) > tolerance) & (length > 1e-2))
         if not len(going):
             break
         trial = _given_noise(root, (found.noise * (1 + length[:, None] * step))[going], k)
-        better = trial.misfit < found.misfit[going] + 1e-14 * trial.values[:, 0]
+        better = trial.misfit < found.misfit[going] + 1e-14 * (d + trial.values[:, 0])
         length[going] = np.where(better, np.minimum(2 * length[going], 1), length[going] / 4)
         for array, new in zip(found, trial, strict=True):
             array[going[better]] = new[better]
@@ -145,35 +146,44 @@ class Search:
     def of(
         cls, data: Data, profile: Profile, isotropic: bool, no_prior: bool, rng: Rng
     ) -> "Search":
-        root = joint_root(
-            (np.nan_to_num(cells - profile.mean[:, None], copy=False) * np.sqrt(weights)).T
-            for _, cells, weights in data.chunks()
-        )
+        def centred() -> Iterator[Array]:
+            for _, cells, weights in data.chunks():
+                rows = (cells.T - profile.mean) * np.sqrt(weights)[:, None]
+                yield np.nan_to_num(rows, copy=False) if data.missing else rows
+
+        root = square_root(centred, (len(data), len(data.columns)))
         squares, unit = np.vecdot(root.T, root.T), units(profile, isotropic)
         root = root * np.sqrt(profile.variance / unit / np.where(squares > 0, squares, 1))
         return cls(root, unit, data.n, isotropic, no_prior and not data.missing, rng)
 
-    def _optima(self, k: int, count: int, precise: bool) -> Solutions:
-        """Maxima of the likelihood, the best first. Rough ones keep clear of the boundary."""
+    def _optima(self, k: int, count: int) -> Solutions:
+        """Maxima of the likelihood, the best first; or, if it is not `exact`, one and some guesses.
+
+        Those keep clear of the boundary, which EM would be slow to leave.
+        """
         root, d = self.root, len(self.unit)
         if self.isotropic:
             return _principal_components(root, k)
-        floor, tolerance = (HEYWOOD, 1e-9 / self.n) if precise else (_LOW_NOISE, 0.1 / self.n)
-        noise = np.full(d, 0.5)
+        floor, tolerance = (HEYWOOD, 1e-3 / self.n) if self.exact else (_LOW_NOISE, 0.1 / self.n)
+        noise, thorough = np.full(d, 0.5), self.exact and d <= _SMALL
         if d <= _SMALL:
             # A column's variance given all the others is an upper limit on its noise.
             noise = (1 - k / (2 * d)) / np.linalg.inv(root.T @ root + 1e-3 * np.eye(d)).diagonal()
-        found = _climb(root, noise[None], k, floor, tolerance)
-        weakest, following = found.values[0, -2:]
-        doubtful = weakest < _CLEAR_GAP * following or found.noise.min() <= _LOW_NOISE
-        if others := max(count - 1, min(12, 400 // d) * (precise and doubtful and d <= _SMALL)):
+        found = _climb(
+            root, _given_noise(root, np.maximum(noise, floor)[None], k), floor, tolerance
+        )
+        weak = found.values[0, k - 1] < _CLEAR_GAP * found.values[0, -1]
+        doubtful = thorough and (weak or found.noise.min() <= _LOW_NOISE)
+        if others := max(count - 1, doubtful * min(16, 500 // d)):
             # Optima mostly differ in which columns have no noise.
             shares, chances = self.rng.uniform(0.1, 1, (others, d)), self.rng.random((others, d))
-            more = _climb(
-                root, np.where(chances < k / d, 0.05, 1) * shares * noise, k, floor, tolerance
-            )
+            guesses = np.where(chances < k / d, 0.05, 1) * shares * noise
+            more = _given_noise(root, np.maximum(guesses, floor), k)
+            more = _climb(root, more, floor, tolerance) if self.exact else more
             found = Solutions(*map(np.concatenate, zip(found, more, strict=True)))
-        return found.take(np.argsort(found.misfit, kind="stable"))
+            found = found.take(np.argsort(found.misfit, kind="stable")[:count])
+        # A step here costs less than one of EM, so the last digits are found here too.
+        return _climb(root, found, floor, 1e-14) if self.exact else found
 
     def _restored(self, loadings: Array, noise: Array, blur: Array) -> tuple[Array, Array]:
         """EM cannot move a factor off 0, or part two equal starts, so they are blurred."""
@@ -184,10 +194,9 @@ class Search:
         return loadings * np.sqrt(self.unit)[:, None], noise * self.unit
 
     def of_full_size(self, k: int, count: int) -> tuple[Array, Array]:
-        found = self._optima(k, count, self.exact)
+        found = self._optima(k, count)
         members = np.arange(count) % len(found.misfit)
-        is_rough = np.arange(count) >= (len(found.misfit) if self.exact else 1)
-        blur = 0.3 * is_rough[:, None, None]
+        blur = 0.3 * (np.arange(count) >= len(found.misfit))[:, None, None]
         return self._restored(found.loadings[members], found.noise[members], blur)
 
     def of_several_sizes(self, k: int, count: int) -> tuple[Array, Array]:
@@ -201,12 +210,12 @@ class Search:
         # Every size up to ten, and then steps of a fifth.
         size = 1
         while size < k and (len(found) < 3 or np.argmin(criteria) > len(found) - 3):
-            found.append(self._optima(size, 1, precise=False))
+            found.append(self._optima(size, 1))
             price = size * (d - (size - 1) / 2) * np.log(max(self.n, 3)) / 2
             criteria.append(self.n * found[-1].misfit[0] + price)
             size += max(size // 5, 1)
         chosen = [found[i] for i in np.argsort(criteria)]
-        chosen.insert(0 if count == 1 else min(count - 1, 3), self._optima(k, 1, precise=False))
+        chosen.insert(0 if count == 1 else min(count - 1, 3), self._optima(k, 1))
         loadings, noise = np.zeros((count, d, k)), np.empty((count, d))
         for member in range(count):
             own = chosen[member % len(chosen)]

@@ -49,10 +49,9 @@ def collapse(loadings: Array, noise: Array, unit: Array, names: Sequence[str]) -
     singular = noise < _COLLAPSED * unit * _noise_shares(loadings, noise)
     if not singular.any():
         return ""
-    which = f"{_listed(names, singular)} can be predicted exactly from the others"
-    cause = (
-        which if names else f"the rows lie in a flat of at most {loadings.shape[1]} dimension(s)"
-    )
+    cause = f"the rows lie in a flat of at most {loadings.shape[1]} dimension(s)"
+    if names:
+        cause = f"{_listed(names, singular)} can be predicted exactly from the others"
     return f"{cause}, so the noise fell to 0 and the likelihood has no maximum"
 
 

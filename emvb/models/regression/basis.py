@@ -11,13 +11,11 @@ from emvb.arrays import Array
 from emvb.data import Data
 from emvb.data.design import Design
 from emvb.errors import InputError
-from emvb.kernels.roots import joint_root, singular_axes, square_root
+from emvb.kernels.roots import singular_axes, square_root, stacked_root
 
 #: The weights' posterior is a dense matrix, and a step takes the cube of its size.
 MOST_FUNCTIONS, MOST_KERNELS = 5_000, 3_000
 _PIECE_CELLS = 2**18
-#: Least squares ignores directions in which the standardised functions vary less than this.
-_SINGULAR = 1e-11
 
 
 class Piece(NamedTuple):
@@ -39,7 +37,7 @@ class Summary:
     @classmethod
     def merged(cls, parts: Iterable["Summary"]) -> "Summary":
         def both(one: Summary, other: Summary) -> Summary:
-            return cls(square_root(np.vstack([one.root, other.root])), one.n + other.n)
+            return cls(stacked_root(one.root, other.root), one.n + other.n)
 
         return reduce(both, parts)
 
@@ -62,13 +60,17 @@ class Summary:
         return singular_axes(self.features)
 
     @cached_property
-    def pseudo_inverse(self) -> Array:
-        """(p, m) gives the least-squares weights, whatever the functions' units."""
+    def _standardised_axes(self) -> tuple[Array, Array, Array]:
         lengths = np.linalg.norm(self.features, axis=0)
         lengths[lengths == 0] = 1
         left, sizes, right = singular_axes(self.features / lengths)
-        kept = sizes > _SINGULAR * sizes.max(initial=0)
-        return (right[:, kept] / sizes[kept] @ left[:, kept].T) / lengths[:, None]
+        return left, sizes, right / lengths[:, None]
+
+    def pseudo_inverse(self, cutoff: float) -> Array:
+        """(p, m) without the axes along which standardised functions vary less than `cutoff`."""
+        left, sizes, right = self._standardised_axes
+        kept = sizes > cutoff * sizes.max(initial=0)
+        return right[:, kept] / sizes[kept] @ left[:, kept].T
 
     def target(self, shift: Array) -> Array:
         """(batch, m) the response, less a constant (batch,)."""
@@ -143,7 +145,8 @@ class Basis:
             rows[:, -1] = piece.response - piece.offset - self.origin
             return rows if data.weights is None else rows * np.sqrt(piece.weights)[:, None]
 
-        return Summary(joint_root(map(augmented, self.pieces(data))), data.n)
+        shape = len(data), self.size + 2
+        return Summary(square_root(lambda: map(augmented, self.pieces(data)), shape), data.n)
 
 
 def _kernels(x: Array, sites: Array, widths: Array) -> Array:
@@ -163,13 +166,13 @@ def kernel_extras(design: Design, data: Data, width: Any) -> dict[str, Array]:
     rows, skip = design.matrices(data), int(design.has_intercept)
     sites, which = np.unique(rows.x[:, skip:], axis=0, return_inverse=True)
     count, terms = sites.shape
+    if np.size(width) not in (1, terms):
+        raise InputError(f"width must be one number, or one for each of the {terms} term(s)")
     if count > MOST_KERNELS:
         raise InputError(
             f"a kernel on each of {count:,} distinct points is past the limit of {MOST_KERNELS:,}; "
             "round the predictors, or take a sample of the rows"
         )
-    if np.size(width) not in (1, terms):
-        raise InputError(f"width must be one number, or one for each of the {terms} term(s)")
     if width is None:
         scale = np.where(design.scale[skip:] > 0, design.scale[skip:], 1)
         width = scale * np.sqrt(terms) * data.n ** (-1 / (terms + 4))

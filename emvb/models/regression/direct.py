@@ -94,13 +94,18 @@ class DirectJoint(RegressionJoint):
     def _is_least_squares(self) -> bool:
         return self.precisions == "none" and self.blocks["coefficients"].role is Role.MAXIMUM
 
+    def _inverse(self, summary: Summary) -> Array:
+        """Kernels shade into collinearity, and are cut off where their weights' covariance, which
+        squares the condition number, would be lost in rounding. Terms are already independent."""
+        return summary.pseudo_inverse(0 if self.basis.sites is None else 1e-7)
+
     def learn(self, name: str, statistics: Summary, beliefs: Beliefs) -> Any:
         if name == "coefficients" and self._is_least_squares:
             return self._least_squares(statistics, beliefs)
         return super().learn(name, statistics, beliefs)
 
     def _least_squares(self, summary: Summary, beliefs: Beliefs) -> Point:
-        return Point(summary.target(self._shift(beliefs)) @ summary.pseudo_inverse.T)
+        return Point(summary.target(self._shift(beliefs)) @ self._inverse(summary).T)
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         summary, points = self.summary(data), guesses(self.blocks, count)
@@ -111,7 +116,7 @@ class DirectJoint(RegressionJoint):
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
         remarks, summary = super().remarks(fitted, data), self.summary(data)
         if self._is_least_squares:
-            rank = round(float(np.vecdot(summary.pseudo_inverse, summary.features.T).sum()))
+            rank = round(float(np.vecdot(self._inverse(summary), summary.features.T).sum()))
             if rank < self.basis.size:
                 remarks.append(
                     f"only {rank:,} of the {self.basis.size:,} basis functions are independent, so "
@@ -127,7 +132,7 @@ class DirectJoint(RegressionJoint):
         return {"coefficients": self._weights["coefficients"]} if self._is_least_squares else {}
 
     def _sampling(self, summary: Summary, beliefs: Beliefs) -> dict[str, Moments]:
-        inverse, noise = summary.pseudo_inverse, beliefs[NOISE].mean[:, None, None, None]
+        inverse, noise = self._inverse(summary), beliefs[NOISE].mean[:, None, None, None]
         return {
             "coefficients": Moments(
                 beliefs["coefficients"].mean[:, None], inverse @ inverse.T / noise

@@ -56,7 +56,7 @@ class MarginalJoint(RegressionJoint):
 
     def work(self, data: Data, q: Q = EXACT_Q) -> float:
         p = self.basis.size
-        return 300 + 40 * p + p**2 * (1 if self.precisions == "shared" else 5 + p / 30)
+        return 300 + 40 * p + p**2 * (1 if self.precisions == "shared" else 20 + p / 20)
 
     @property
     def scratch(self) -> int:

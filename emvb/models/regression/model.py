@@ -78,7 +78,7 @@ class Regression(FormulaModel):
 
     def unit_columns(self, roles: Mapping[str, Any]) -> tuple[str, ...] | None:
         """Kernels need all the training points at once."""
-        return None  # STREAM
+        return None if self.kernel else super().unit_columns(roles)
 
     def lifts(self, summable: bool) -> bool:
         """With a precision for each, every needless weight would be a funnel."""

@@ -46,7 +46,9 @@ def given_shared(summary: Summary, target: Array, alpha: Array, beta: Array) -> 
         if len(sizes) == p:
             covariance = right / (alpha * (1 + ratios))[:, None] @ right.T
         else:
-            covariance = (np.eye(p) - right * shares[:, None] @ right.T) / alpha[:, None]
+            removed = right * np.sqrt(shares / alpha)[:, None]
+            covariance = removed @ removed.mT
+            np.negative(covariance, out=covariance)[:, *np.diag_indices(p)] += 1 / alpha
         return Moments((means @ right.T)[:, None], covariance[:, None])
 
     return Posterior(
