@@ -30,10 +30,11 @@ _DRAWN_NUMBERS = 20_000_000
 def side_by_side(problem: Problem, fits: Mapping[str, Fit], replicates: int = 0) -> Estimates:
     """EM also gets a bootstrap of so many replicates."""
     joint = problem.joint()
-    free = [place for place in places(joint) if is_learned(joint, place)]
     shown = {name: fit for name, fit in fits.items() if fit.status != FAILED}
     usable = [name for name, fit in shown.items() if fit.usable]
     reference = "em" if "em" in usable else next(iter(usable), None)
+    every = places(joint, shown[reference].parameters if reference else None)
+    free = [place for place in every if is_learned(joint, place)]
     if reference and joint.log_copies and not joint.redundant:
         pivot = shown[reference].predictor.centre
         shown = {n: replace(f, beliefs=f.joint.nearest(f.beliefs, pivot)) for n, f in shown.items()}
@@ -72,6 +73,8 @@ def _reordered_moments(fit: Fit, name: str, order: Array) -> Moments:
     own = fit.latents[name]
     if fit.joint.kept[name].dims[-1] != "component":
         return own
+    if own.mean.shape[-1] == 1:  # Only each entry's variance is kept.
+        return own.map(lambda a: a.reshape(len(a), -1, len(order))[..., order].reshape(a.shape))
     return Moments(own.mean[..., order], own.covariance[..., order[:, None], order])
 
 
@@ -82,7 +85,7 @@ def _column(fit: Fit, free: list[Place], replicates: int) -> Column:
         found = [values[p.block][p.position] if p.block in values else absent for p in free]
         return np.array(found).reshape(len(free), *shape).T
 
-    by_name = {entry.name: entry for entry in entries(fit)}
+    by_name = {entry.name: entry for entry in entries(fit, free)}
     own = [by_name.get(p.name, Entry(p.name, np.nan, np.nan, "not in this fit")) for p in free]
     value, sd = np.array([(entry.estimate, entry.sd) for entry in own]).reshape(-1, 2).T
     known, sd = fit.quick_information, np.where(np.isfinite(sd), sd, np.nan)

@@ -1,10 +1,11 @@
 """A fit as named entries and as a small table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from emvb.arrays import Parameters
 from emvb.methods import LIKELIHOOD, METHODS
 from emvb.priors import Role
 from emvb.priors.supports import Covariances, Positive, Support
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 BOUNDARY = "on the boundary"
 _MOST_SHOWN = 60
+MOST_COMPARED = 5000
 
 
 class Place(NamedTuple):
@@ -37,12 +39,21 @@ class Entry(NamedTuple):
     note: str
 
 
-def places(joint: "Joint") -> Iterator[Place]:
-    """Every distinct number that is shown, named like `means[0, waiting]`."""
+def places(joint: "Joint", estimates: Parameters | None = None) -> Iterator[Place]:
+    """Every distinct number that is shown, named like `means[0, waiting]`.
+
+    Given `estimates`, a quantity with very many entries keeps only its largest.
+    """
     for name in joint.shown:
         quantity = joint.quantities[name]
         labels = [joint.coords[dim] for dim in quantity.dims]
-        for index in _distinct(quantity.support):
+        indices: Iterable[tuple[int, ...]] = _distinct(quantity.support)
+        if estimates and (values := estimates.get(name, np.empty(0))).size > MOST_COMPARED:
+            largest = np.sort(np.argpartition(-np.abs(values), MOST_COMPARED, None)[:MOST_COMPARED])
+            indices = zip(
+                *(a.tolist() for a in np.unravel_index(largest, values.shape)), strict=True
+            )
+        for index in indices:
             parts = [str(axis[i]) for axis, i in zip(labels, index, strict=True)]
             if joint.has_labels and quantity.dims[-1].endswith("level"):
                 parts[-1] = joint.profile.levels[parts[-2]][index[-1]]
@@ -64,10 +75,10 @@ def _distinct(support: Support) -> Iterator[tuple[int, ...]]:
             yield index[-len(support.public_shape) :]
 
 
-def entries(fit: "Fit") -> Iterator[Entry]:
+def entries(fit: "Fit", chosen: Iterable[Place] | None = None) -> Iterator[Entry]:
     known = fit.quick_information
     deviations = fit.latent_sd | ((known.standard_errors if known else fit.posterior_sd) or {})
-    for name, block, index in places(fit.joint):
+    for name, block, index in places(fit.joint) if chosen is None else chosen:
         if block not in fit.parameters:  # An interrupted fit has not kept its latent variables.
             continue
         note, role = "", fit.joint.blocks[block].role if block in fit.joint.blocks else None

@@ -97,7 +97,9 @@ def _from_modes(problem: Problem, work: float, rng: Rng) -> _Design | None:
         return None
     modes = find_modes(problem, work / 2, rng)
     if problem.lifted:  # The joint mode of θ and z is far from their mass.
-        modes = [gaussian_q.optimise(density, modes[0], True, gaussian_q.Effort(0.2, work / 2), rng).q]
+        modes = [
+            gaussian_q.optimise(density, modes[0], True, gaussian_q.Effort(0.2, work / 2), rng).q
+        ]
     if (copies := twins(density, modes[0], work / 4)) is None:
         return None
     modes += copies

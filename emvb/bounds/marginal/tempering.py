@@ -64,14 +64,20 @@ class Stage:
     strides: tuple[float, ...] = ()
 
     def tempered(self) -> Density:
-        """The likelihood to the power β is that of rows with β times their frequencies."""
+        """Rows with β times their frequencies. Its slope only steers moves, so it need not be
+        exact, as it is not where rows share their latent variables."""
         sweep = self.chamber.density.sweep
         data = replace(sweep.data, weights=self.beta * sweep.data.frequencies())
         return Density(Sweep(sweep.joint, data, sweep.threads))
 
+    def heights(self, u: Array) -> Array:
+        """ln p(u) + β ln p(x | u)."""
+        likelihood, prior = self.chamber.density.terms(u)
+        return prior + self.beta * likelihood
+
     def move(self, u: Array, rng: Rng) -> Array:
         density, u = self.tempered(), self.chamber.fold(u)
-        particles = _Particles(u, density(u))
+        particles = _Particles(u, self.heights(u))
         for stride in self.strides:
             particles, _ = self.step(density, particles, stride, rng)
         return particles.u
@@ -84,7 +90,7 @@ class Stage:
             new, correction = self._trajectory(density, old.u, stride, rng)
         else:
             u = self.proposal.sample(len(old.u), rng)
-            new = _Particles(u, density(u))
+            new = _Particles(u, self.heights(u))
             correction = self.proposal.log_density(old.u) - self.proposal.log_density(u)
         taken = new.heights - old.heights + correction > -rng.exponential(size=len(old.u))
         taken &= self.chamber.contains(new.u)
@@ -101,9 +107,9 @@ class Stage:
         momenta = first + steps / 2 * (density.value_and_gradient(u)[1] @ root)
         for remaining in reversed(range(_LEAPFROGS)):
             u = u + steps * momenta @ root.T
-            heights, slopes = density.value_and_gradient(u)
+            _, slopes = density.value_and_gradient(u)
             momenta = momenta + steps / (1 if remaining else 2) * (slopes @ root)
-        return _Particles(u, heights), (first**2 - momenta**2).sum(axis=1) / 2
+        return _Particles(u, self.heights(u)), (first**2 - momenta**2).sum(axis=1) / 2
 
     def work(self, particles: int) -> float:
         """Roughly the nanoseconds that the stage takes."""
@@ -150,7 +156,7 @@ def plan(density: Density, effort: Effort, rng: Rng) -> tuple[list[Stage], float
 def _tune(stage: Stage, u: Array, stride: float, rng: Rng) -> tuple[Stage, Array, float]:
     """Add moves until the particles forget where they were: jumps, and trajectories if need be."""
     density, strides = stage.tempered(), list[float]()
-    particles, jumps_taken = _Particles(u, density(u)), 1.0
+    particles, jumps_taken = _Particles(u, stage.heights(u)), 1.0
     before = particles.heights.argsort().argsort()
     while len(strides) < _MOST_MOVES:
         jump = jumps_taken > 0.3 or strides[-1] > 0
