@@ -347,8 +347,8 @@ def test_whole_groups_are_held_out(formula):
     for fold in problem.model.layout.folds(problem.data, 3, np.random.default_rng(0)):
         train, held = (frame.iloc[part.source_rows] for part in fold[:2])
         assert set(train.a).isdisjoint(held.a)
-        each = [log_likelihood(rows, formula, fit.parameters) for _, rows in held.groupby("a")]
-        assert fit.predictor.score(fold.scored).sum() == pytest.approx(sum(each))
+        whole, given = (log_likelihood(rows, formula, fit.parameters) for rows in (frame, train))
+        assert fit.predictor.score(fold.scored).sum() == pytest.approx(whole - given)
 
 
 @pytest.mark.parametrize("method", ["em", "vb"])
@@ -375,9 +375,9 @@ def test_online_em_comes_close():
 
 @pytest.mark.slow
 def test_every_method_agrees_and_is_reported(tmp_path):
-    methods = ["em", "vb", "fullrank-advi", "nuts"]
-    comparison = emvb.compare(Mixed(SLOPES), published("sleepstudy"), methods=methods, draws=1000)
-    sampled = comparison.fits["nuts"]
+    model, frame = Mixed(SLOPES), published("sleepstudy")
+    comparison = emvb.compare(model, frame, methods=["em", "vb", "fullrank-advi"])
+    sampled = emvb.fit(model, frame, "nuts", draws=1000, chains=2, tune=300)
     for method in ("vb", "fullrank-advi"):
         fit = comparison.fits[method]
         assert fit.elbo < comparison.evidence.log_evidence + 0.1

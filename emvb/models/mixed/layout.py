@@ -1,14 +1,27 @@
 """Which rows of a mixed model are independent given θ."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.data.groups import group_column, is_nested
+from emvb.data.partitioned import concatenate
 from emvb.layouts import Groups, edges_of
 from emvb.protocols import Fold, Span
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Crossing(Data):
+    """Held-out groups that share effects with the training rows, coded as if they shared none.
+
+    Attributes:
+        whole: These rows with their true codes, and then those of `train`.
+    """
+
+    train: Data
+    whole: Data
 
 
 @dataclass(frozen=True)
@@ -39,9 +52,16 @@ class Clusters(Groups):
         return super().spans(replace(data, lengths=np.diff(self.edges(data))), rows)
 
     def folds(self, data: Data, count: int, rng: Rng) -> list[Fold]:
-        """Whole groups. With crossed effects each is scored alone, as if it shared none."""
+        """Whole groups."""
         folds = super().folds(data, count, rng)
-        return [fold._replace(scored=self._apart(fold.scored)) for fold in folds]
+        if not self.is_crossed(data):
+            return folds
+        return [fold._replace(scored=self._crossing(fold)) for fold in folds]
+
+    def _crossing(self, fold: Fold) -> Crossing:
+        apart = self._apart(fold.scored)
+        own = {each.name: getattr(apart, each.name) for each in fields(apart)}
+        return Crossing(**own, train=fold.train, whole=concatenate([fold.scored, fold.train]))
 
     def _apart(self, data: Data) -> Data:
         values, units = data.values.copy(), _units(data)

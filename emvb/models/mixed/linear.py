@@ -17,6 +17,8 @@ from emvb.models.mixed.base import MixedJoint
 from emvb.models.mixed.basis import EffectCovariance
 from emvb.models.mixed.effects import FIXED
 from emvb.models.mixed.expansion import expand
+from emvb.models.mixed.layout import Crossing
+from emvb.models.mixed.linear_scoring import given_training, row_scores
 from emvb.models.mixed.posterior import Posterior
 from emvb.models.mixed.reduction import reduce_rows
 from emvb.priors import Beliefs, Block, InverseGamma, Moments, Normal, Point, Role
@@ -169,7 +171,7 @@ class LinearMixed(MixedJoint):
             return Local(
                 bound,
                 partial(self._statistics, found),
-                lambda: _row_scores(found, rows(), constant),
+                lambda: row_scores(found, rows(), constant),
                 latents=partial(self._latents, found),
             )
 
@@ -231,17 +233,10 @@ class LinearMixed(MixedJoint):
             expanded |= expand(free, beliefs, count, excess, curvature, unit)
         return {n: expanded.get(n) or self.learn(n, statistics, beliefs) for n in self.blocks}
 
+    def score(self, fitted: Fitted, data: Data) -> Array:
+        if isinstance(data, Crossing):
+            return given_training(fitted, data, self.work(data.whole))
+        return super().score(fitted, data)
+
     def respond(self, eta: Array, rows: Matrices, points: Beliefs, rng: Rng) -> Array:
         return rng.normal(eta, np.sqrt(points[RESIDUAL].mean[0]))
-
-
-def _row_scores(found: Posterior, rows: Matrices, constant: Array) -> Array:
-    """(batch, rows) ln p(y | b) + ln p(b) − ln p(b | y) at the mean of b, shared among the rows."""
-    residuals, shares = rows.y - rows.offset + found.last[:, :-1] @ rows.x.T, 0.0
-    for g, (mean, _) in enumerate(found.moments):
-        codes = found.reduced.groups[g].codes
-        residuals -= np.vecdot((mean @ found.roots[g].mT)[:, codes], rows.z[g])
-        shares += ((np.vecdot(mean, mean) + found.log_dets[g]) / np.bincount(codes))[:, codes]
-    return (
-        -(rows.repeats * (constant[:, None] + found.precision[:, None] * residuals**2) + shares) / 2
-    )
