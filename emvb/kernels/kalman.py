@@ -16,12 +16,17 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 
 from emvb.arrays import Array
-from emvb.kernels.simd import helper, kernel
+from emvb.kernels.simd import helper
 
 #: A covariance has settled when a step changes it by no more than rounding might.
 _ROUNDING = 4e-15
+
+# Counting references to views would take longer than the arithmetic, so these kernels go without,
+# and are handed all the room that they need.
+_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
 
 
 class System(NamedTuple):
@@ -64,10 +69,10 @@ def forward(
     """ln p(y_t | y_<t) (batch, rows), and the forecasts. `every_row` makes each row a run."""
     (size, d, k), n = system.loadings.shape, len(rows)
     # Room for a run at every row costs nothing until it is written to.
-    shapes = (size, n, k), (size, n, d), (size, n, k, k)
-    path = Path(*map(np.empty, shapes), np.empty((size, n), dtype=bool))
+    states, errors, covariances = map(np.empty, [(size, n, k), (size, n, d), (size, n, k, k)])
+    path = Path(states, errors, covariances, np.empty((size, n), dtype=bool))
     normalisers = np.empty((size, n))
-    _forward(*system, rows, edges, every_row, *path, normalisers)
+    _forward(*system, rows, edges, every_row, *path, normalisers, *_room(d, k))
     return normalisers, path
 
 
@@ -80,8 +85,22 @@ def backward(system: System, path: Path, edges: Array, weights: Array) -> tuple[
     shapes = (size, d, k + 1, k + 1), (size, 2 * k, 2 * k), (size, k, k)
     shocks, spread = np.empty_like(path.states), Spread(*map(np.zeros, shapes))
     matrices = system.transition, system.state_covariance, system.loadings
-    _backward(*matrices, system.observation_variances, edges, weights, *path, shocks, *spread)
+    _backward(
+        *matrices,
+        system.observation_variances,
+        edges,
+        weights,
+        *path,
+        shocks,
+        *spread,
+        *_room(d, k),
+    )
     return shocks, spread
+
+
+def _room(d: int, k: int) -> tuple[Array, Array, Array]:
+    """Some k × k matrices, the gains of a row's cells, and some rows of k."""
+    return np.zeros((8, k, k)), np.zeros((d, k + 1)), np.zeros((2, 1, k))
 
 
 @helper
@@ -132,7 +151,7 @@ def _deflate(x: Array, p: Array, q: Array, j: int, size: float, work: Array) -> 
             x[i, c] = x[c, i] = x[i, c] - p[j, i] * work[0, c]
 
 
-@kernel
+@_kernel
 def _observe(
     covariance: Array, loadings: Array, noise: Array, row: Array, gains: Array, work: Array
 ) -> float:
@@ -156,7 +175,7 @@ def _observe(
     return height
 
 
-@kernel
+@_kernel
 def _forward(
     initial_mean: Array,
     initial_covariance: Array,
@@ -174,10 +193,12 @@ def _forward(
     covariances: Array,
     firsts: Array,
     normalisers: Array,
+    square: Array,
+    gains: Array,
+    vectors: Array,
 ) -> None:
     size, d, k = all_loadings.shape
-    ahead, now, work = np.zeros((k, k)), np.zeros((k, k)), np.empty((k, k))
-    gains, mean = np.empty((d, k + 1)), np.empty((1, k))
+    ahead, now, work, mean = square[0], square[1], square[2], vectors[0]
     for m in range(size):
         transition, loadings = transitions[m], all_loadings[m]
         states, errors, run, height = all_states[m], all_errors[m], 0, 0.0
@@ -217,7 +238,7 @@ def _forward(
                     states[t + 1, i] = drift[m, i] + _dot(transition, i, mean, 0)
 
 
-@kernel
+@_kernel
 def _add_dynamics(
     sums: Array, weight: float, state: Array, carried: Array, noise: Array, curvature: Array
 ) -> None:
@@ -233,7 +254,7 @@ def _add_dynamics(
                 sums[j, k + i] = sums[k + i, j] = sums[k + i, j] - taken * carried[j, c]
 
 
-@kernel
+@_kernel
 def _unobserve(
     curvature: Array,
     state: Array,
@@ -268,7 +289,7 @@ def _unobserve(
         _deflate(curvature, loadings, gains, j, gains[j, k], work)
 
 
-@kernel
+@_kernel
 def _backward(
     transitions: Array,
     state_covariance: Array,
@@ -284,13 +305,15 @@ def _backward(
     outputs: Array,
     dynamics: Array,
     start: Array,
+    square: Array,
+    gains: Array,
+    vectors: Array,
 ) -> None:
     """r and N are the slope and curvature of ln p(later cells) in the state's forecast."""
     size, d, k = all_loadings.shape
-    square = np.zeros((8, k, k))
     reverse, filtered, state, carried = square[0], square[1], square[2], square[3]
     later, curvature, covariance, work = square[4], square[5], square[6], square[7]
-    gains, slope, slope_later = np.empty((d, k + 1)), np.empty((1, k)), np.empty((1, k))
+    slope, slope_later = vectors[0], vectors[1]
     for m in range(size):
         loadings, shock_covariance = all_loadings[m], state_covariance[m]
         states, errors, run = all_states[m], all_errors[m], 0
@@ -300,8 +323,10 @@ def _backward(
             for c in range(k):
                 reverse[i, c] = transitions[m, c, i]
         for s in range(len(edges) - 2, -1, -1):
-            later.fill(0.0)
-            slope_later.fill(0.0)
+            for i in range(k):
+                slope_later[0, i] = 0.0
+                for c in range(k):
+                    later[i, c] = 0.0
             end = edges[s + 1]
             for first in range(edges[s + 1] - 1, edges[s] - 1, -1):
                 if not firsts[m, first]:

@@ -6,13 +6,31 @@ from typing import Any
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.kernels.linalg import diagonal
+from emvb.kernels.linalg import diagonal, outer, whiten
 from emvb.models.state_space.chain import noise_of, variance_block
 from emvb.priors import Block, InverseWishart, Normal
 from emvb.priors.part import Setting
 from emvb.priors.supports import Covariance, Real
 
 COLUMN, COORDINATE, SQUARE = ("column",), ("coordinate",), ("coordinate", "other_coordinate")
+_LIFT = 1e-5
+
+
+class Semidefinite(Covariance):
+    """A covariance whose estimate may well be singular. All of it then counts as on the edge."""
+
+    def margin(self, values: Array, unit: Array) -> Array:
+        least = np.linalg.eigvalsh(np.nan_to_num(values / unit))[..., :1, None]
+        return np.broadcast_to(least, values.shape)
+
+    def interior(self, values: Array, unit: Array) -> Array:
+        """Slopes pass through its inverse twice, so they need it further from singular."""
+        scales = np.sqrt(diagonal(values))
+        flat = self.margin(values, outer(scales, scales)) < _LIFT
+        return values * (1 + _LIFT * np.eye(self.b) * flat)
+
+    def edge_coordinates(self, values: Array) -> Array:
+        return np.broadcast_to(whiten(values)[1][..., None, None], values.shape)
 
 
 def state_variances(k: int, fixed: Mapping[str, Any], noise: Array) -> Array:
@@ -33,7 +51,7 @@ def state_variances(k: int, fixed: Mapping[str, Any], noise: Array) -> Array:
     return np.where(known, scales, scales[known].min() if known.any() else 1.0)
 
 
-def declare(setting: Setting, k: int) -> dict[str, Block]:
+def declare(setting: Setting, k: int, leads_in: bool) -> dict[str, Block]:
     """The fields of a `System`. Where the state has no units, the prior has no preferred axes."""
     profile, noise = setting.profile, noise_of(setting.profile)
     scales, errors = np.sqrt(state_variances(k, setting.fixed, noise)), np.sqrt(noise)
@@ -56,7 +74,7 @@ def declare(setting: Setting, k: int) -> dict[str, Block]:
         scale = setting.hyperparameter(f"{name}_scale", scales**2 / max(profile.n, 10))
         prior = InverseWishart(freedom.reshape(1, 1), np.diag(scale)[None, None])
         guess, unit = np.diag(scales**2), np.outer(scales, scales)
-        support = Covariance.of(k)
+        support = Semidefinite.of(k)
         return setting.block(name, prior, support, SQUARE, guess=guess, unit=unit, conjugate=False)
 
     return (
@@ -67,5 +85,5 @@ def declare(setting: Setting, k: int) -> dict[str, Block]:
         | normal("offsets", COLUMN, errors, 10 * level / noise, centre)
         | variance_block(setting, "observation_variances", "observation", noise, COLUMN, False)
         | normal("initial_mean", COORDINATE, scales, 10 * (1 + distance))
-        | covariance("initial_covariance")
+        | ({} if leads_in else covariance("initial_covariance"))
     )

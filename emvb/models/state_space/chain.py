@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.data.profile import Profile
 from emvb.errors import InputError
-from emvb.graph import SKETCHED, Factor, Form, Graph, Variable, each, neighbours
+from emvb.graph import Factor, Form, Graph, Variable, each, neighbours
 from emvb.joint import Joint
 from emvb.kernels import kalman, paths
 from emvb.kernels.kalman import System
@@ -43,16 +44,22 @@ class ChainModel(Model):
         `noise` is half the mean square of the differences between successive values, and `trend`
         is their mean.
         """
-        profile, edges = super().profile(data), edges_of(data)
-        noise, trend = profile.variance.copy(), np.zeros(len(data.columns))
-        sequence, weights = np.arange(len(edges) - 1).repeat(np.diff(edges)), data.frequencies()
-        for j, column in enumerate(data.values.T):
-            seen = np.flatnonzero(~np.isnan(column)) if data.missing else slice(None)
-            changes = np.diff(column[seen].astype(float))
-            shares = weights[seen][1:] * (np.diff(sequence[seen]) == 0)
-            if (squares := shares @ changes**2) > 0:
-                noise[j], trend[j] = squares / shares.sum() / 2, shares @ changes / shares.sum()
-        return replace(profile, extras={"noise": noise, "trend": trend})
+        profile = super().profile(data)
+        count, first, second = np.sum(list(data.map(_changes)), axis=0)
+        noise = np.where(second > 0, second / count / 2, profile.variance)
+        return replace(profile, extras={"noise": noise, "trend": np.nan_to_num(first / count)})
+
+
+def _changes(data: Data) -> Array:
+    """(3, columns) the number, sum and sum of squares of the changes within sequences."""
+    edges, sums = edges_of(data), np.empty((3, len(data.columns)))
+    sequence, weights = np.arange(len(edges) - 1).repeat(np.diff(edges)), data.frequencies()
+    for j, column in enumerate(data.values.T):
+        seen = np.flatnonzero(~np.isnan(column)) if data.missing else slice(None)
+        changes = np.diff(column[seen].astype(float))
+        shares = weights[seen][1:] * (np.diff(sequence[seen]) == 0)
+        sums[:, j] = shares.sum(), shares @ changes, shares @ changes**2
+    return sums
 
 
 def noise_of(profile: Profile) -> Array:
@@ -92,10 +99,11 @@ class Chain(Joint):
 
     @property
     def families(self) -> tuple[str, ...]:
-        return EXACT, *LINKS
+        """With one coordinate, the other restricted families are the exact one and "time"."""
+        return (EXACT, *LINKS) if self.dimension > 1 else (EXACT, "time", DRAWS)
 
     def graph(self, data: Data) -> Graph:
-        k, d, listed = self.dimension, self.width, min(len(data), SKETCHED)
+        k, d, listed = self.dimension, self.width, min(len(data), 6)
         dynamics = Factor(
             "p(x_t+1 | x_t)", {"states": neighbours(listed)}, Form.GAUSSIAN, 20 + k * k
         )
@@ -108,7 +116,7 @@ class Chain(Joint):
         sequences = 1 if data.lengths is None else len(data.lengths)
         unsettled = min(n, 40 * (sequences + data.missing))
         work = n * (50 + 8 * k * k + d * (10 + 4 * k))
-        work += unsettled * (200 + 8 * k**3 + d * (80 + 12 * k * k))
+        work += unsettled * (500 + 12 * k**3 + d * (200 + 20 * k * k))
         if q.family != EXACT:
             work += n * (150 + 60 * k * k + 10 * d + q.draws * (20 + 25 * k))
         return work
@@ -121,8 +129,8 @@ class Chain(Joint):
         assert span.edges is not None
         if (n := int(span.edges[-1])) * self.dimension**2 > MOST_COVARIANCES:
             raise InputError(
-                f"a sequence of {n:,} rows with k = {self.dimension} is past the limit of rows × k² "
-                f"= {MOST_COVARIANCES:,}; lower k, or cut the series into sequences"
+                f"a sequence of {n:,} rows with k = {self.dimension} is past the limit, "
+                f"rows × k² = {MOST_COVARIANCES:,}; lower k, or cut it into sequences"
             )
         rows = np.require(data.values[span.rows], np.float64, ["C", "W"])
         frequencies = data.frequencies(span.rows)
@@ -131,6 +139,11 @@ class Chain(Joint):
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
         system = self.system(beliefs)
+        if q.family != EXACT and self._noiseless:
+            raise InputError(
+                f"with {self._noiseless[0]} fixed at 0 the states have no density, which vem and "
+                "mcem need; use em"
+            )
 
         def infer(shard: Shard) -> Local:
             if q.family == EXACT:
@@ -152,6 +165,11 @@ class Chain(Joint):
         short = cut(data, edges[chosen], np.minimum(np.diff(edges)[chosen], rows))
         return data if np.isnan(short.values).mean(axis=0).max() > 0.99 else short
 
+    @cached_property
+    def _noiseless(self) -> list[str]:
+        variances = {n: b for n, b in self.blocks.items() if isinstance(b.support, Positive)}
+        return [n for n, b in variances.items() if b.role is Role.FIXED and not b.guess.all()]
+
     @property
     def _unguarded(self) -> bool:
         """Whether nothing stops the noise of a column from going to 0."""
@@ -164,7 +182,13 @@ class Chain(Joint):
                     f"column {name!r} is constant, so its likelihood has no maximum; leave it out "
                     "with `columns`"
                 )
-        if np.diff(edges_of(data)).max() == 1 and self.free:
+        cells, size = data.n * self.profile.seen.sum(), self.size - self.redundant
+        if self._unguarded and cells < size:
+            raise InputError(
+                f"{cells:.6g} observed value(s) cannot determine {size} parameters; use more rows, "
+                "a smaller model, or map"
+            )
+        if self.free and max(data.map(lambda part: np.diff(edges_of(part)).max())) == 1:
             raise InputError(
                 "every sequence has one row, which says nothing of how the state moves; check "
                 "`sequence`, or use factor analysis"
@@ -191,18 +215,22 @@ class Chain(Joint):
                 )
         return reasons
 
-    def moments(self, fitted: Fitted, data: Data) -> dict[str, tuple[Array, Array]]:
-        """Means and sds (rows, ·) of the states and the signal C x + c, given all the rows, and of
+    def moments(
+        self, fitted: Fitted, data: Data, family: str = EXACT
+    ) -> dict[str, tuple[Array, Array]]:
+        """Means and sds (rows, ·) of the states and the signal C x + c under a family of q, and of
         each row given those before it. They include the fit's uncertainty about θ."""
         count = int(np.clip(_WORK / (5 * self.work(data)), 10, _DRAWS))
         draws, parts = fitted.draws(count, np.random.default_rng(0)), []
         size = batch_size(draws)
-        systems = [self.shown_system(take(draws, slice(i, i + 1))) for i in range(size)]
+        # A q with separate coordinates has its own axes, which no rotation may change.
+        place = self.system if not LINKS.get(family, (True, True))[1] else self.shown_system
+        systems = [place(take(draws, slice(i, i + 1))) for i in range(size)]
         for span in self.spans(data, 2**16):
             series = self.shard(data, span).encoded
-            mean, variance = _row_moments(systems[0], series)
+            mean, variance = posteriors.row_moments(systems[0], series, family)
             for seen, system in enumerate(systems[1:], start=2):
-                own, spread = _row_moments(system, series)
+                own, spread = posteriors.row_moments(system, series, family)
                 variance += spread + (own - mean) ** 2 * (1 - 1 / seen)
                 mean += (own - mean) / seen
             parts.append((mean, np.sqrt(np.maximum(variance / size, 0))))
@@ -213,7 +241,7 @@ class Chain(Joint):
         return dict(zip(("state", "signal", "forecast"), zip(means, sds, strict=True), strict=True))
 
     def predict(self, fitted: Fitted, data: Data) -> Parameters:
-        results = {}
+        results: Parameters = {}
         for name, (mean, sd) in self.moments(fitted, data).items():
             results |= {name: mean, f"{name}_sd": sd}
         return results
@@ -239,19 +267,3 @@ class Chain(Joint):
             (len(states), self.width)
         )
         return states, system.offsets + states @ system.loadings.T + noise
-
-
-def _row_moments(system: System, series: Series) -> tuple[Array, Array]:
-    """For one θ, the means and variances (rows, k + 2d) of the state, signal and forecast."""
-    _, path = kalman.forward(system, series.rows, series.edges, every_row=True)
-    states, covariances, loadings = path.states[0], path.covariances[0], system.loadings[0]
-    pairs = (loadings[:, :, None] * loadings[:, None]).reshape(len(loadings), -1).T
-
-    def signal() -> tuple[Array, Array]:
-        return system.offsets + states @ loadings.T, covariances.reshape(len(states), -1) @ pairs
-
-    forecast, error = signal()
-    kalman.backward(system, path, series.edges, series.weights)
-    smoothed, spread = signal()
-    variances = diagonal(covariances), spread, error + system.observation_variances
-    return np.hstack([states, smoothed, forecast]), np.hstack(variances)

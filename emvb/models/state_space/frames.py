@@ -50,14 +50,14 @@ def count_symmetries(system: System, held: Collection[str]) -> int:
     return len(moves) - int(np.linalg.matrix_rank(table / np.where(sizes > 0, sizes, 1), rtol=1e-9))
 
 
-def responses(system: System, noise: Array) -> Array:
+def responses(system: System, noise: Array, least: int = 1) -> Array:
     """(batch, d × lags, k) how a shock to each coordinate moves the columns, in units of `noise`.
 
-    There are just enough lags for a generic system to show every coordinate.
+    There are at `least` so many lags, and enough for a generic system to show every coordinate.
     """
     _, d, k = system.loadings.shape
     lags = [system.loadings / np.sqrt(noise)[:, None]]
-    while len(lags) * d < k:
+    while len(lags) < max(k / d, least):
         lags.append(lags[-1] @ system.transition)
     return np.concatenate(lags, axis=1)
 
@@ -68,7 +68,6 @@ def principal_axes(seen: Array) -> Array:
     return np.linalg.eigh(np.where(np.isfinite(gram), gram, 0))[1][..., ::-1]
 
 
-def signs(seen: Array, groups: Array) -> Array:
-    """(batch, k) the signs that make the `responses` mostly positive, in each of (·, k) groups."""
-    flipped = (seen**3).sum(axis=1) @ groups.T < 0
-    return 1 - 2.0 * (flipped @ groups)
+def signs(scores: Array, groups: Array) -> Array:
+    """The signs that make the sum of `scores` (batch, k) positive in each of (·, k) groups."""
+    return 1 - 2.0 * ((scores @ groups.T < 0) @ groups)

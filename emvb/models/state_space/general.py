@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,8 +13,7 @@ from emvb.data.profile import Profile
 from emvb.errors import InputError, require_count
 from emvb.joint import Joint
 from emvb.layouts import edges_of
-from emvb.models.state_space.blocks import state_variances
-from emvb.models.state_space.chain import ChainModel, noise_of
+from emvb.models.state_space.chain import ChainModel
 from emvb.models.state_space.linear import Linear
 from emvb.priors.part import Setting
 
@@ -30,9 +30,9 @@ class StateSpace(ChainModel):
         x_t+1 ~ N(drift + transition x_t, state_covariance)
         y_t   ~ N(offsets + loadings x_t, diag(observation_variances))
 
-    The state's origin and scale are arbitrary, so three blocks are held unless `fixed` gives them
-    a meaning. `initial_mean` is 0 unless `offsets` are fixed, `state_covariance` is I unless
-    `loadings` are fixed, and `initial_covariance` is the same unless there are many sequences.
+    The state's origin and scale are arbitrary, so `initial_mean` is held at 0 unless `offsets` are
+    fixed, and `state_covariance` at I unless `loadings` are. `initial_covariance` is estimated from
+    many sequences. From a few, it is what k steps of the dynamics add to a known state.
     """
 
     k: int
@@ -53,8 +53,13 @@ class StateSpace(ChainModel):
 
     def profile(self, data: Data) -> Profile:
         """Adds the number of different first rows, which a weight and a repeat leave the same."""
-        profile, firsts = super().profile(data), data.values[edges_of(data)[:-1]]
-        starts = len(np.unique(np.nan_to_num(firsts, nan=np.inf), axis=0)) if len(firsts) > 1 else 1
+        profile, enough = super().profile(data), _SEQUENCES * (self.k + 1)
+
+        def firsts(part: Data) -> set[bytes]:
+            rows = np.nan_to_num(part.values[edges_of(part)[:-1]], nan=np.inf)
+            return set(islice({row.tobytes() for row in rows}, enough))
+
+        starts = min(len(set[bytes]().union(*data.map(firsts))), enough)
         return replace(profile, extras={**profile.extras, "starts": np.array([starts])})
 
     def held(self, profile: Profile) -> Mapping[str, Any]:
@@ -63,9 +68,6 @@ class StateSpace(ChainModel):
             # A simulation has no data for these to follow.
             stated = {key.partition("_")[0] for key in self.prior}
             held |= {name: 0.0 for name in ("drift", "offsets") if name not in stated}
-        if profile.extras.get("starts", [1])[0] < _SEQUENCES * (self.k + 1):
-            scale = np.diag(state_variances(self.k, self.fixed, noise_of(profile)))
-            held["initial_covariance"] = self.fixed.get("state_covariance", scale)
         return held | dict(self.fixed)
 
     @staticmethod
@@ -80,7 +82,9 @@ class StateSpace(ChainModel):
         return super().holding(kept | dict(values))
 
     def assemble(self, setting: Setting) -> Joint:
-        return Linear(dimension=self.k).bind(setting)
+        many = setting.profile.extras.get("starts", [1])[0] >= _SEQUENCES * (self.k + 1)
+        leads_in = not many and "initial_covariance" not in self.fixed
+        return Linear(dimension=self.k, leads_in=leads_in).bind(setting)
 
     def blank_columns(self, stated: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
         sizes = [np.size(stated.get("loadings", ())) // self.k]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,14 +16,17 @@ from emvb.kernels.kalman import System
 from emvb.models.state_space.chain import Chain, ChainModel, noise_of, variance_block
 from emvb.models.state_space.statistics import Statistics
 from emvb.priors import Beliefs, Block, InverseGamma, Point
-from emvb.priors.block import batch_size, guesses, take
+from emvb.priors.block import batch_size, take
 from emvb.priors.part import Setting
 from emvb.protocols import EXACT_Q, Fitted, Local, Q, Shard, Span
 from emvb.tables import some
 
 NOISE, LEVEL = "observation_variance", "level_variance"
-#: Starts are chosen among ratios of the two variances that are this far apart, on this many rows.
-_SPACING, _SCANNED = 3.0, 20_000
+_EQUATIONS = {NOISE: "outputs", LEVEL: "dynamics"}
+#: The scan for starts tries as many ratios of the variances as make about this many rows in all.
+_SCANNED, _FEWEST, _MOST = 20_000, 8, 20
+#: The nudge that gives Newton's method its curvature, and the gain in nats at which it stops.
+_NUDGE, _SETTLED = 1e-6, 1e-7
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Level(Chain):
     """The filter sees levels less `origin`, so that a far origin costs it no digits."""
 
     noise: ClassVar[str] = NOISE
+    patience: ClassVar[int] = 0
 
     def declare(self, setting: Setting) -> dict[str, Block]:
         profile, unit = setting.profile, noise_of(setting.profile).reshape(())
@@ -69,7 +74,7 @@ class Level(Chain):
     def coords(self) -> dict[str, Any]:
         return {}
 
-    @property
+    @cached_property
     def origin(self) -> float:
         return float(np.nan_to_num(self.profile.mean[0]))
 
@@ -110,7 +115,7 @@ class Level(Chain):
     def conditional(
         self, name: str, statistics: Statistics, beliefs: Beliefs, bold: bool = False
     ) -> InverseGamma:
-        regression = statistics.outputs if name == NOISE else statistics.dynamics
+        regression = getattr(statistics, _EQUATIONS[name])
         count, squares = regression.squares(regression.origin, bold)
         return self.blocks[name].base.updated(count[:, 0], squares[:, 0])
 
@@ -123,25 +128,92 @@ class Level(Chain):
             for name in self.free
         }
 
-    @property
-    def restarts(self) -> int:
-        return 2
+    def shortcut(
+        self, points: Beliefs, e_step: Callable[[Beliefs], Any], most: int
+    ) -> tuple[Beliefs, int]:
+        """Newton's method in the standard deviations, where 0 is a point like any other.
+
+        Where it would not climb, `leap` takes the step.
+        """
+        if self.has_vb or not (names := self.free):
+            return points, 0
+        nudges = 1 + _NUDGE * np.eye(len(names) + 1, len(names), -1)
+        least, best = 1e-15 * np.sqrt(self.blocks[NOISE].unit), -np.inf
+        batch = take(points, np.zeros(len(nudges), dtype=int))
+
+        def roots(beliefs: Beliefs) -> Array:
+            return np.sqrt([beliefs[name].mean[0] for name in names])
+
+        def at(sds: Array) -> Beliefs:
+            return {name: Point(own**2) for name, own in zip(names, sds.T, strict=True)}
+
+        sds, retreat, spent = roots(points), None, 0
+        while spent + len(nudges) <= most:
+            value, _, statistics = e_step(trial := batch | at(tried := sds * nudges))
+            spent += len(nudges)
+            if not value[0] > best:
+                if retreat is None:
+                    break
+                sds, retreat = retreat, None
+                continue
+            points, best = points | at(tried[:1]), value[0]
+            slopes = 2 * tried * np.transpose([self._slope(n, statistics, trial) for n in names])
+            # Steps are relative to each sd, so that a tiny one leaves the equations well scaled.
+            slope, curvature = slopes[0] * sds, (slopes[0] - slopes[1:]) * sds / _NUDGE
+            if not (curvature[0, 0] > 0 and np.linalg.det(curvature) > 0):
+                sds, retreat = roots(self.leap(statistics, trial)), None
+                continue
+            step = np.linalg.solve(curvature.T, slope)
+            sds = np.maximum(np.abs(sds * (1 + step)), least)
+            if slope @ step < _SETTLED:
+                return points | at(sds[None]), spent
+            retreat = roots(self.leap(statistics, trial))
+        return points, spent
+
+    def _slope(self, name: str, statistics: Statistics, points: Beliefs) -> Array:
+        """That of F at the E-step's own θ. Unlike `gradient`, it keeps its digits next to 0."""
+        variance, rows = points[name].mean, getattr(statistics, _EQUATIONS[name])
+        own = rows.products[:, 0, -1, -1] / (2 * variance**2)
+        return own + self.blocks[name].prior_gradient(variance)
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
-        """The peaks of the likelihood along Var(y_t+1 − y_t) = level + 2 × observation variance.
+        """The peaks of the likelihood over the ratio of the variances. There can be two."""
+        logs, values = self._scan(data.glimpse)
+        before, after = np.append(-np.inf, values[:-1]), np.append(values[1:], -np.inf)
+        peaks = (values >= before) & (values >= after)
+        # A peak lies at the top of the parabola through it and its neighbours.
+        offsets = (after - before) / (2 * values - before - after) / 2
+        offsets = np.where(peaks & np.isfinite(offsets), offsets, 0)
+        values = np.where(offsets != 0, values + offsets * (after - before) / 4, values)
+        places = np.arange(len(values))
+        chosen = (places + offsets)[np.lexsort((-values, ~peaks))[np.arange(count) % len(values)]]
+        return {name: Point(np.exp(np.interp(chosen, places, own))) for name, own in logs.items()}
 
-        There can be two, one of them at a level that never moves.
-        """
-        data = self.subsample(data, _SCANNED, rng) if len(data) > _SCANNED else data
-        ratios = np.exp(np.arange(np.log(100), -2 * np.log(len(data)), -np.log(_SPACING)))
+    def _scan(self, data: Data) -> tuple[Parameters, Array]:
+        """The variances' logarithms along a grid of ratios, and the likelihood there."""
+        n = len(data)
+        size, step = min(max(_SCANNED // n, _FEWEST), _MOST), max(_SCANNED // n, 1)
+        ratios = 100 * (1e-3 / n**2) ** (np.arange(size) / (size - 1))
+        # Var(y_t+1 − y_t) = level variance + 2 × observation variance.
         noise = 2 * self.blocks[NOISE].unit / (2 + ratios)
-        trials = {NOISE: Point(noise), LEVEL: Point(noise * ratios)}
-        grid = guesses(self.blocks, len(ratios)) | {name: trials[name] for name in self.free}
-        whole = self.shard(data, Span(slice(0, len(data)), self.layout.edges(data)))
-        values = np.nan_to_num(self.local_step(grid)(whole).bound, nan=-np.inf)
-        around = np.pad(values, 1, constant_values=-np.inf)
-        peaks = (values >= around[:-2]) & (values >= around[2:])
-        return take(grid, np.resize(np.lexsort((-values, ~peaks)), count))
+        trials = {NOISE: noise, LEVEL: noise * ratios}
+        trials |= {name: self.blocks[name].guess.repeat(size) for name in trials.keys() - self.free}
+        whole = self.shard(data, Span(slice(0, n), self.layout.edges(data)))
+
+        def likelihood(factor: float) -> Array:
+            pieces = (
+                {name: Point(factor * own[i : i + step]) for name, own in trials.items()}
+                for i in range(0, size, step)
+            )
+            return np.concatenate([self.local_step(piece)(whole).bound for piece in pieces])
+
+        values, scale = likelihood(1), 1.0
+        changes = whole.encoded.seen[:, 0] @ whole.frequencies - whole.encoded.weights.sum()
+        if len(self.free) == 2 and n < _SCANNED and changes > 0:
+            # With both variances times c, ln p = a − changes × (ln c + scale / c) / 2.
+            scale = np.clip(4 * (likelihood(2) - values) / changes + 2 * np.log(2), 0.1, 10)
+            values = values + changes * (scale - 1 - np.log(scale)) / 2
+        return {name: np.log(scale * own) for name, own in trials.items()}, values
 
     def predict(self, fitted: Fitted, data: Data) -> Parameters:
         moments = self.moments(fitted, data)

@@ -18,7 +18,7 @@ import numpy as np
 from emvb.arrays import Array, Rng
 from emvb.kernels import kalman, paths
 from emvb.kernels.kalman import Spread, System
-from emvb.kernels.linalg import invert, outer, whiten
+from emvb.kernels.linalg import diagonal, invert, outer, whiten
 from emvb.models.state_space.statistics import Means, Statistics, summarise
 from emvb.priors.normal import LOG_TWO_PI
 from emvb.protocols import DRAWS
@@ -95,6 +95,11 @@ class _Chain(NamedTuple):
     gains: Array
     log_dets: Array
 
+    def covariances(self) -> Array:
+        """(batch, rows, k, k) Cov(x_t)."""
+        paths.unwind(self.gains, covariances := self.roots.mT @ self.roots, True)
+        return covariances
+
 
 def restricted(system: System, series: Series, family: str) -> Posterior:
     """The best q(x) in one of the factorised families."""
@@ -102,8 +107,7 @@ def restricted(system: System, series: Series, family: str) -> Posterior:
     entropy = (means.states.shape[-1] * LOG_TWO_PI - chain.log_dets) / 2
 
     def statistics() -> Statistics:
-        covariances = chain.roots.mT @ chain.roots
-        paths.unwind(chain.gains, covariances, True)
+        covariances = chain.covariances()
         spread = _spread(system, series, covariances, chain.gains[:, :-1] @ covariances[:, 1:])
         return summarise(system, means, spread, series.edges, series.weights, not LINKS[family][1])
 
@@ -135,6 +139,25 @@ def drawn(system: System, series: Series, draws: int, rng: Rng) -> Posterior:
         return summarise(system, moved, spread, series.edges, series.weights, False)
 
     return shares, statistics
+
+
+def row_moments(system: System, series: Series, family: str) -> tuple[Array, Array]:
+    """For one θ, the means and variances (rows, k + 2d) of the state and the signal under q, and
+    of each row's forecast."""
+    _, path = kalman.forward(system, series.rows, series.edges, every_row=True)
+    states, covariances, loadings = path.states[0], path.covariances[0], system.loadings[0]
+    pairs = outer(loadings, loadings).reshape(len(loadings), -1).T
+
+    def signal() -> tuple[Array, Array]:
+        return system.offsets + states @ loadings.T, covariances.reshape(len(states), -1) @ pairs
+
+    forecast, error = signal()
+    kalman.backward(system, path, series.edges, series.weights)
+    if not all(LINKS.get(family, ())):
+        covariances[:] = _factorise(system, series, family).covariances()[0]
+    smoothed, spread = signal()
+    variances = diagonal(covariances), spread, error + system.observation_variances
+    return np.hstack([states, smoothed, forecast]), np.hstack(variances)
 
 
 def _mode(system: System, series: Series) -> Means:

@@ -7,7 +7,7 @@
 Sums are taken of residuals from the parameters of the E-step, so that none cancel.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +20,10 @@ from emvb.kernels.linalg import diagonal, invert
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """Groups of regressions, each of r responses on p regressors u, the first of which is 1.
+    """Groups of regressions, each of r responses on p regressors u, the first for an intercept.
 
     Attributes:
+        count: (batch, groups) the number of rows.
         products: (batch, groups, p + r, p + r) Σ E[z zᵀ] for z = (u, e), where e is the residual
             from `origin`, less count × `noise` in the corner that e has to itself.
         resolved: (batch, groups, r, r) Σ (`noise` − Cov e): how much of the noise the rows reveal.
@@ -30,6 +31,7 @@ class Regression:
         noise: (batch, groups, r, r) the E-step's covariance of e.
     """
 
+    count: Array
     products: Array
     resolved: Array
     origin: Array
@@ -37,26 +39,29 @@ class Regression:
 
     def __add__(self, other: "Regression") -> "Regression":
         products, resolved = self.products + other.products, self.resolved + other.resolved
-        return replace(self, products=products, resolved=resolved)
-
-    @property
-    def count(self) -> Array:
-        return self.products[..., 0, 0]
+        return Regression(self.count + other.count, products, resolved, self.origin, self.noise)
 
     def cross(self, coefficients: Array) -> Array:
         """Σ E[e uᵀ] for the residuals e from any coefficients."""
         p, move = self.origin.shape[-1], coefficients - self.origin
         return self.products[..., p:, :p] - move @ self.products[..., :p, :p]
 
-    def _excess(self, coefficients: Array) -> Array:
+    def excess(self, coefficients: Array) -> Array:
+        """`scatter` less count × `noise`, with all its digits."""
         p, move = self.origin.shape[-1], coefficients - self.origin
         old, new = self.products[..., :p, p:], self.cross(coefficients)
         return self.products[..., p:, p:] - move @ old - new @ move.mT
 
     def scatter(self, coefficients: Array) -> Array:
         """Σ E[e eᵀ] for the residuals e from any coefficients."""
-        scatter = self._excess(coefficients) + self.count[..., None, None] * self.noise
+        scatter = self.excess(coefficients) + self.count[..., None, None] * self.noise
         return (scatter + scatter.mT) / 2
+
+    def slopes(self) -> tuple[Array, Array]:
+        """The slopes of the likelihood in the E-step's coefficients and in its noise."""
+        p, precision = self.origin.shape[-1], invert(self.noise)
+        by_noise = precision @ self.products[..., p:, p:] @ precision / 2
+        return precision @ self.products[..., p:, :p], by_noise
 
     def squares(self, coefficients: Array, bold: bool = False) -> tuple[Array, Array]:
         """A count and a sum of squares (batch, groups), whose ratio updates a scalar variance.
@@ -65,7 +70,7 @@ class Regression:
         is small. MacKay (1992) takes the same amount off both, which leaves the fixed point alone:
         the `bold` count is Σ (1 − Var e / variance), and the squares are Σ (E e)².
         """
-        excess, noise = self._excess(coefficients)[..., 0, 0], self.noise[..., 0, 0]
+        excess, noise = self.excess(coefficients)[..., 0, 0], self.noise[..., 0, 0]
         count = self.count
         if bold:
             effective = self.resolved[..., 0, 0] / noise
@@ -74,16 +79,16 @@ class Regression:
             count = np.where(effective > 0, np.minimum(enough, count), count)
         return count, excess + count * noise
 
-    def solve(self, coefficients: Array, free: Array, mean: Array, precision: Array) -> Array:
+    def solve(self, free: Array, mean: Array, precision: Array) -> Array:
         """The coefficients with their `free` (p,) columns at the maximum of Q + ln prior.
 
         The prior makes each entry N(`mean`, 1 / `precision`), and is flat where that is 0.
         """
-        r, p = coefficients.shape[-2:]
-        slope, curvature = self.cross(coefficients), self.products[..., None, :p, :p]
+        r, p = self.origin.shape[-2:]
+        slope, curvature = self.cross(self.origin), self.products[..., None, :p, :p]
         if precision.any():
             weights = invert(self.noise)
-            slope = weights @ slope + precision * (mean - coefficients)
+            slope = weights @ slope + precision * (mean - self.origin)
             if (self.noise * (1 - np.eye(r))).any():
                 # Correlated noise and a prior together tie the responses into one system.
                 product = weights[..., None, :, None] * curvature[..., None, :]
@@ -96,7 +101,7 @@ class Regression:
         if not free.all():
             curvature = np.where(free & free[:, None], curvature, np.eye(len(free)))
         move = invert(curvature) @ (slope * free)[..., None]
-        return coefficients + move.reshape(coefficients.shape)
+        return self.origin + move.reshape(self.origin.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +153,7 @@ def summarise(
     def regression(products: Array, covariance: Array, origin: Array, noise: Array) -> Regression:
         products[..., 1:, 1:] += covariance
         r = noise.shape[-1]
-        return Regression(products, -covariance[..., -r:, -r:], origin, noise)
+        return Regression(products[..., 0, 0], products, -covariance[..., -r:, -r:], origin, noise)
 
     origins, noise = coefficients_of(system._asdict()), system.observation_variances
     shock, first_covariance = system.state_covariance[:, None], system.initial_covariance[:, None]

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels.kalman import System
 from emvb.kernels.linalg import invert, outer, whiten
+from emvb.models.state_space import lead_in
 from emvb.models.state_space.frames import reframe, times
-from emvb.models.state_space.statistics import Statistics, coefficients_of
+from emvb.models.state_space.statistics import Regression, Statistics, coefficients_of
 from emvb.priors import Block, Role
 
 #: For each regression, the blocks that are its intercept, any slopes, and its noise.
@@ -28,39 +30,66 @@ class Steps:
     blocks: Mapping[str, Block]
 
     @cached_property
-    def _free(self) -> set[str]:
+    def free(self) -> set[str]:
         return {name for name, block in self.blocks.items() if block.role is not Role.FIXED}
 
     @cached_property
-    def _priors(self) -> dict[str, tuple[Array, Array, Array]]:
+    def priors(self) -> dict[str, tuple[Array, Array, Array]]:
         """For each regression, which columns are free, and its prior's means and precisions."""
         tables: list[dict[str, Any]] = [{}, {}, {}]
         for *names, _ in EQUATIONS.values():
             for name in names:
-                base, free = self.blocks[name].base, name in self._free
+                base, free = self.blocks[name].base, name in self.free
                 values = np.full(base.mean.shape, free), base.mean, free * base.precision[..., 0, 0]
                 for table, value in zip(tables, values, strict=True):
                     table[name] = value[None]
         frees, means, precisions = map(coefficients_of, tables)
         return {name: (frees[name][0, 0, 0], means[name], precisions[name]) for name in EQUATIONS}
 
-    def noise(self, name: str, statistics: Statistics, system: System, bold: bool = False) -> Any:
+    @cached_property
+    def uses_prior(self) -> bool:
+        return any(block.role.uses_prior for block in self.blocks.values())
+
+    def prior_slope(self, name: str, system: System) -> Array:
+        block, value = self.blocks[name], getattr(system, name)
+        stored = value.reshape(-1, *block.support.shape)
+        return (block.prior_gradient(stored) + 0 * stored).reshape(value.shape)
+
+    @property
+    def leads_in(self) -> bool:
+        """Whether the first state's covariance follows from the dynamics: see `lead_in`."""
+        return "initial_covariance" not in self.blocks
+
+    def regressions(
+        self, equation: str, statistics: Statistics, system: System
+    ) -> list[Regression]:
+        """All the rows that bear on an equation's blocks."""
+        own = [getattr(statistics, equation)]
+        if equation == "dynamics" and self.leads_in:
+            own.append(lead_in.regression(statistics.start, system))
+        return own
+
+    def _noise(self, name: str, rows: list[Regression], system: System, bold: bool = False) -> Any:
         """The conditional distribution of a variance block, given the coefficients."""
-        equation, base = _EQUATION_OF[name], self.blocks[name].base
-        regression = getattr(statistics, equation)
+        equation, belief = _EQUATION_OF[name], self.blocks[name].base
         coefficients = coefficients_of(system._asdict())[equation]
-        if equation == "outputs":
-            return base.updated(*regression.squares(coefficients, bold))
-        return base.updated(regression.count[:, None], regression.scatter(coefficients)[:, None])
+        for each in rows:
+            if equation == "outputs":
+                belief = belief.updated(*each.squares(coefficients, bold))
+            else:
+                belief = belief.updated(each.count[:, None], each.scatter(coefficients)[:, None])
+        return belief
 
     def gradient(self, name: str, statistics: Statistics, system: System) -> Array:
         """The slope of Q + ln prior in one block."""
         equation, value = _EQUATION_OF[name], getattr(system, name)
         intercept, *_, noise = EQUATIONS[equation]
+        rows = self.regressions(equation, statistics, system)
         if name == noise:
             stored = value.reshape(-1, *self.blocks[name].support.shape)
-            return self.noise(name, statistics, system).gradient(stored)
-        cross = getattr(statistics, equation).cross(coefficients_of(system._asdict())[equation])
+            return self._noise(name, rows, system).gradient(stored)
+        coefficients = coefficients_of(system._asdict())[equation]
+        cross = np.sum([each.cross(coefficients) for each in rows], axis=0)
         if equation == "outputs":
             slope = cross[:, :, 0] / system.observation_variances[..., None]
         else:
@@ -70,69 +99,67 @@ class Steps:
 
     def maximise(self, statistics: Statistics, system: System, bold: bool = False) -> System:
         """Each regression's coefficients together, and then its noise."""
-        new, old = {}, coefficients_of(system._asdict())
-        for equation, (*names, _) in EQUATIONS.items():
-            if self._free.intersection(names):
-                solved = getattr(statistics, equation).solve(old[equation], *self._priors[equation])
-                # NaN means that no row bears on the entry, so any value is a maximiser.
-                solved = np.where(np.isnan(solved), old[equation], solved)
-                for name, part in zip(names, (solved[..., 0], solved[..., 1:]), strict=False):
-                    new[name] = part.reshape(getattr(system, name).shape)
-        system = system._replace(**new)
-        for *_, name in EQUATIONS.values():
-            if name in self._free:
-                before, mode = (
-                    getattr(system, name),
-                    self.noise(name, statistics, system, bold).mode,
-                )
-                mode = mode.reshape(before.shape)
-                new[name] = np.where(np.isnan(mode), before, mode)
-        return system._replace(**new)
+
+        def kept(name: str, value: Array) -> Array:
+            """NaN means that no row bears on the entry, so any value is a maximiser."""
+            value = value.reshape((old := getattr(system, name)).shape)
+            return np.where(np.isnan(value), old, value)
+
+        # The start goes first, since the lead-in's E-step takes its mean as given.
+        for equation, (*names, noise) in reversed(EQUATIONS.items()):
+            if not self.free.intersection(EQUATIONS[equation]):
+                continue
+            rows = reduce(add, self.regressions(equation, statistics, system))
+            if self.free.intersection(names):
+                solved = rows.solve(*self.priors[equation])
+                parts = zip(names, (solved[..., 0], solved[..., 1:]), strict=False)
+                system = system._replace(**{name: kept(name, part) for name, part in parts})
+            if noise in self.free:
+                mode = self._noise(noise, [rows], system, bold).mode
+                system = system._replace(**{noise: kept(noise, mode)})
+        return system
 
     def _is_movable(self, name: str) -> bool:
-        return name in self._free or not self.blocks[name].guess.any()
+        return name in self.free or not self.blocks[name].guess.any()
 
     @cached_property
     def _can_shift(self) -> bool:
-        return {"drift", "offsets"} <= self._free and "initial_mean" not in self._free
+        return {"drift", "offsets"} <= self.free and "initial_mean" not in self.free
 
     @cached_property
-    def _can_scale(self) -> bool:
-        shock, first = (self.blocks[f"{name}_covariance"].guess for name in ("state", "initial"))
+    def can_scale(self) -> bool:
         return (
-            {"transition", "loadings"} <= self._free
-            and "state_covariance" not in self._free
+            {"transition", "loadings"} <= self.free
+            and "state_covariance" not in self.free
             and all(map(self._is_movable, ("drift", "initial_mean")))
-            and ("initial_covariance" in self._free or np.array_equal(shock, first))
+            and (self.leads_in or "initial_covariance" in self.free)
         )
 
     def expand(self, statistics: Statistics, system: System) -> System:
         """Parameter expansion (Liu, Rubin and Wu, 1998): estimate the held `initial_mean` and
-        `state_covariance` after all, and then change the frame so that they are as they were."""
-        k, start = system.drift.shape[1], statistics.start
-        held, identity = system, np.eye(k)
-        if self._can_shift:
-            shift = self._shift(statistics, system)
-            system = system._replace(initial_mean=held.initial_mean + shift)
-            if "initial_covariance" in self._free:
-                mode = self.noise("initial_covariance", statistics, system).mode[:, 0, 0]
-                system = system._replace(initial_covariance=mode)
-        coefficients = coefficients_of(system._asdict())
-        if self._can_shift:
-            system = reframe(system, identity, identity, shift)
-        if self._can_scale:
-            scatter = statistics.dynamics.scatter(coefficients["dynamics"])[:, 0]
-            count = statistics.dynamics.count
-            if "initial_covariance" not in self._free:
-                scatter = scatter + start.scatter(coefficients["start"])[:, 0]
-                count = count + start.count
-            wanted = (scatter + self._prior_scatter(system)) / count[..., None]
-            # Any change but one of scale would take a q with separate coordinates out of its family.
-            mask = identity if statistics.separate else 1.0
+        `state_covariance` after all, and then change the frame so that they are as they were.
+
+        Only the free blocks of the result mean anything.
+        """
+        held, identity = system, np.eye(system.drift.shape[1])
+        shift = self._shift(statistics, system) if self._can_shift else 0 * system.drift
+        system = system._replace(initial_mean=held.initial_mean + shift)
+        if "initial_covariance" in self.free:
+            mode = self._noise("initial_covariance", [statistics.start], system).mode[:, 0, 0]
+            system = system._replace(initial_covariance=mode)
+        unshifted, system = system, reframe(system, identity, identity, shift)
+        if self.can_scale:
+            rows = self.regressions("dynamics", statistics, unshifted)
+            coefficients = coefficients_of(unshifted._asdict())["dynamics"]
+            scatter = sum(each.scatter(coefficients)[:, 0] for each in rows)
+            count = sum(each.count[..., None] for each in rows)
+            wanted = (scatter + self._prior_scatter(system)) / count
+            # Only a change of scale keeps a q with separate coordinates in its family.
+            mask = identity if statistics.separate else np.ones_like(identity)
             old, new = (whiten(each * mask)[0] for each in (held.state_covariance, wanted))
             inverse = held.state_covariance * mask @ old.mT @ new
             system = reframe(system, wanted * mask @ new.mT @ old, inverse)
-        return system._replace(**{n: getattr(held, n) for n in self.blocks if n not in self._free})
+        return system
 
     def _shift(self, statistics: Statistics, system: System) -> Array:
         """The best s in x = x' + s, which moves the first state's mean, the drift and offsets."""
@@ -148,18 +175,14 @@ class Steps:
 
     def _prior_scatter(self, system: System) -> Array | float:
         """The prior's slope in L at L = I, as the scatter that would pull as hard."""
-        if not any(block.role.uses_prior for block in self.blocks.values()):
+        if not self.uses_prior:
             return 0.0
-
-        def slope(name: str) -> Array:
-            block, value = self.blocks[name], getattr(system, name)
-            stored = value.reshape(-1, *block.support.shape)
-            return (block.prior_gradient(stored) + 0 * stored).reshape(value.shape)
-
+        slope = partial(self.prior_slope, system=system)
         by_transition = slope("transition")
         pull = system.loadings.mT @ slope("loadings") + system.transition.mT @ by_transition
         pull -= by_transition @ system.transition.mT
         pull -= sum(outer(slope(name), getattr(system, name)) for name in ("drift", "initial_mean"))
-        pull -= 2 * slope("initial_covariance") @ system.initial_covariance
+        if not self.leads_in:
+            pull -= 2 * slope("initial_covariance") @ system.initial_covariance
         pull = system.state_covariance @ pull
         return (pull + pull.mT) / 2

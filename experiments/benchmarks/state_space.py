@@ -1,0 +1,101 @@
+"""Whole default fits of Gaussian chains, against statsmodels and against pykalman's EM."""
+
+import time
+
+import numpy as np
+from common import one_thread, seconds, table
+from pykalman import KalmanFilter
+from statsmodels.tsa.statespace.structural import UnobservedComponents
+
+import emvb
+
+FIRST_LEVEL = {"initial_mean": 0.0, "initial_variance": 1e7}
+#: Rows, and the level's variance as a share of the observations'.
+LEVELS = [(100, 0.1), (2_000, 0.01), (100_000, 0.1)]
+#: Rows, columns and coordinates.
+SYSTEMS = [(200, 4, 2), (2_000, 20, 4)]
+#: pykalman is stopped after this many seconds, or this near to emvb's log-likelihood.
+PATIENCE, NEAR = 5.0, 0.001
+
+
+def local_level(n, ratio):
+    truth = {"observation_variance": 100.0, "level_variance": 100 * ratio}
+    return emvb.LocalLevel(prior=FIRST_LEVEL), emvb.LocalLevel().simulate(n, truth, seed=n).data
+
+
+def against_statsmodels(n, ratio):
+    model, y = local_level(n, ratio)
+    found = {}
+
+    def theirs():
+        peer = UnobservedComponents(y, "llevel", loglikelihood_burn=0)
+        peer.initialize_known(np.zeros(1), np.full((1, 1), FIRST_LEVEL["initial_variance"]))
+        found["theirs"] = peer.fit(disp=False).llf
+
+    def ours():
+        found["ours"] = emvb.fit(model, y, threads=1).log_likelihood
+
+    peer, own = seconds(theirs, ours, repeats=1 if n > 10_000 else 7, warm_up=n <= 10_000)
+    lead = found["ours"] - found["theirs"]
+    return (
+        f"{n:,}",
+        f"{1e3 * peer:,.0f}",
+        f"{1e3 * own:.1f}",
+        f"{lead:+.1g}",
+        f"**{peer / own:.1f}×**",
+    )
+
+
+def against_pykalman(name, model, y, peer, learned):
+    """Both fit the same model: pykalman is given emvb's first state, and diagonal noise."""
+    fit = emvb.fit(model, y, threads=1)
+    (own,) = seconds(lambda: emvb.fit(model, y, threads=1), warm_up=False)
+    peer, spent, behind = peer(fit), 0.0, np.inf
+    while spent < PATIENCE and behind > NEAR:
+        start = time.perf_counter()
+        peer.em(y, n_iter=1, em_vars=["observation_covariance", *learned])
+        peer.observation_covariance = np.diag(peer.observation_covariance.diagonal())
+        spent += time.perf_counter() - start
+        behind = fit.log_likelihood - peer.loglikelihood(y)
+    ratio = f"**{'> ' * bool(behind > NEAR)}{spent / own:,.0f}×**"
+    return name, f"{1e3 * spent:,.0f}", f"{1e3 * own:.1f}", f"{behind:+.2g}", ratio
+
+
+def level_case(n, ratio):
+    model, y = local_level(n, ratio)
+    first = {"initial_state_mean": [0.0], "initial_state_covariance": [[1e7]]}
+    learned = ["transition_covariance"]
+    return f"local level, {n:,}", model, y, lambda fit: KalmanFilter(**first), learned
+
+
+def system_case(n, d, k):
+    rng, model = np.random.default_rng(n), emvb.StateSpace(k)
+    transition = np.linalg.qr(rng.standard_normal((k, k)))[0] * rng.uniform(0.7, 0.95, k)
+    truth = {"transition": transition, "loadings": rng.standard_normal((d, k))}
+    y = model.simulate(n, truth | {"observation_variances": rng.uniform(0.5, 2, d)}).data
+
+    def peer(fit):
+        return KalmanFilter(
+            transition_matrices=np.eye(k) / 2,
+            observation_matrices=np.linalg.svd(y - y.mean(axis=0), full_matrices=False)[2][:k].T,
+            observation_offsets=y.mean(axis=0),
+            initial_state_covariance=fit.parameters["initial_covariance"],
+        )
+
+    learned = [
+        f"{part}_{kind}"
+        for part in ("transition", "observation")
+        for kind in ("matrices", "offsets")
+    ]
+    return f"state space, {n:,} × {d}, k = {k}", model, y, peer, learned
+
+
+if __name__ == "__main__":
+    ending = ["emvb", "emvb's lead in nats", "ratio"]
+    with one_thread():
+        rows = (against_statsmodels(*shape) for shape in LEVELS)
+        title = "Milliseconds to fit a local level: statsmodels and emvb"
+        table(title, ["rows", "UnobservedComponents", *ending], rows)
+        cases = [*(level_case(*s) for s in LEVELS[:2]), *(system_case(*s) for s in SYSTEMS)]
+        title = f"Milliseconds to fit: pykalman's EM, for up to {PATIENCE:g} s, and emvb"
+        table(title, ["model, rows", "pykalman", *ending], (against_pykalman(*c) for c in cases))
