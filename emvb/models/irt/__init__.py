@@ -1,4 +1,4 @@
-"""Item response theory: logit P(right) = intercept + discrimination × ability, ability ~ N(0, 1)."""
+"""Item response theory: logit P(right) = intercept + discrimination × ability."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _KINDS = ("each", "shared", "fixed")
 @dataclass(frozen=True)
 class IRT(Model):
     """Each row is a person and each column an item, with 1 for right, 0 for wrong, or nothing.
+
+    Abilities are N(0, 1).
 
     Args:
         discrimination: "each" gives every item its own, "shared" is the Rasch model with one

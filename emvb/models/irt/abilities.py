@@ -129,7 +129,7 @@ def _curves(beliefs: Beliefs, u: Array) -> Any:
 
 
 def _drawn(table: Array, frequencies: Array, draws: int, rng: Rng) -> tuple[Array, Array]:
-    """Frequency × the histogram of evenly spaced quantiles from a random start, and Σ that × ln q."""
+    """Frequency × the histogram of even quantiles from a random start, and Σ that × ln q."""
     # A tallied pattern stands for many people, each with draws of their own.
     sizes = draws * np.maximum(np.ceil(frequencies), 1)
     chances = table / np.where(frequencies > 0, frequencies, 1)

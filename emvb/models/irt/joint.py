@@ -10,6 +10,7 @@ from scipy.special import expit, logit
 
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
+from emvb.data.columns import listing
 from emvb.graph import SKETCHED, Factor, Graph, Variable, each
 from emvb.joint import Joint, Quantity
 from emvb.kernels.simd import padded
@@ -27,6 +28,7 @@ from emvb.protocols import DRAWS, EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
 _SLOPE_SD, _INTERCEPT_SD = 2.0, 3.0
 #: An item that everyone gets right starts with this logit, which leaves no likelihood to gain.
 _CERTAIN = 30.0
+_FLAT = 0.05
 _USUAL_NODES = 64
 _PREDICTIVE_DRAWS = 100
 
@@ -38,6 +40,7 @@ class IRTJoint(Joint):
     is_shared: bool
 
     overshoots: ClassVar[bool] = True
+    remedy: ClassVar[str] = "Leave the item out, or use a method with a prior (map, vb, nuts)"
 
     def declare(self, setting: Setting) -> dict[str, Block]:
         def block(name: str, key: str, size: int, sd: float, guess: float) -> dict[str, Block]:
@@ -116,7 +119,7 @@ class IRTJoint(Joint):
         shares, of_a, of_c = self.profile.mean, self.blocks[SLOPES], self.blocks[INTERCEPTS]
         slopes = of_a.guess.repeat(count, axis=0)
         if of_a.role is not Role.FIXED:
-            slopes[:] = _first_factor(data, shares, self.is_shared)
+            slopes[:] = _first_factor(data.glimpse, shares, self.is_shared)
             slopes[1:] += rng.normal(0, 0.5, slopes[1:].shape)
         least = expit(-_CERTAIN) if of_c.role is Role.MAXIMUM else 0.5 / (self.profile.n + 1)
         intercepts = logit(np.clip(shares, least, 1 - least)) * np.sqrt(1 + 0.35 * slopes**2)
@@ -148,7 +151,19 @@ class IRTJoint(Joint):
                 f"{self.width} item(s) cannot identify {self.size} parameters; with so few, use "
                 "discrimination 'fixed'"
             ]
-        return []
+        slopes = fitted.draws(400, np.random.default_rng(0))[SLOPES].mean
+        is_unsure = np.abs(slopes.mean(axis=0)) < np.maximum(3 * slopes.std(axis=0), _FLAT)
+        if not is_unsure.any():
+            return []
+        which = (
+            "the items"
+            if self.is_shared
+            else listing(np.array(self.profile.columns)[is_unsure].tolist())
+        )
+        return [
+            f"the discrimination of {which} may be 0, and difficulty divides by it, so its "
+            "estimate is unstable; compare the intercepts instead"
+        ]
 
     # Reversing the scale of ability changes the sign of every slope, and nothing else.
 
@@ -159,16 +174,28 @@ class IRTJoint(Joint):
         return 0.0 if is_pinned else math.log(2)
 
     def canonical(self, beliefs: Beliefs) -> Beliefs:
-        if not self.log_copies:
+        return self._reversed(beliefs, beliefs[SLOPES].mean.sum(axis=1) < 0)
+
+    def nearest(self, beliefs: Beliefs, pivot: Beliefs) -> Beliefs:
+        return self._reversed(beliefs, beliefs[SLOPES].mean @ pivot[SLOPES].mean[0] < 0)
+
+    def _reversed(self, beliefs: Beliefs, members: Array) -> Beliefs:
+        if not (self.log_copies and members.any()):
             return beliefs
         slopes = beliefs[SLOPES]
-        signs = np.where(slopes.mean.sum(axis=1, keepdims=True) < 0, -1, 1)
-        return beliefs | {SLOPES: replace(slopes, mean=signs * slopes.mean)}
+        mean = np.where(members[:, None], -slopes.mean, slopes.mean)
+        return beliefs | {SLOPES: replace(slopes, mean=mean)}
+
+    def mirrors(self, best: Beliefs, data: Data, rng: Rng) -> list[Beliefs] | None:
+        """A prior that favours one sign still leaves the other a mode."""
+        if self.log_copies or SLOPES not in self.free:
+            return []
+        return [best | {SLOPES: Point(-best[SLOPES].mean)}]
 
     # Uses of a fit.
 
     def predict(self, fitted: Fitted, data: Data) -> Parameters:
-        draws = self.canonical(fitted.draws(_PREDICTIVE_DRAWS, np.random.default_rng(0)))
+        draws = fitted.draws(_PREDICTIVE_DRAWS, np.random.default_rng(0))
         parts = [local.marginals().pooled() for _, local in fitted.infer(data, draws)]
         return {
             "ability": np.concatenate([part.mean.ravel() for part in parts]),

@@ -101,6 +101,11 @@ class System:
     def solve(self, sides: Sequence[Array]) -> list[Array]:
         return solve(self._multiply, self.inverses, sides)
 
+    def absorb(self, x: Array) -> list[Array]:
+        """How far the effects move to make up for each column of x (rows, p) in the offsets."""
+        weighted = np.multiply(self.weights, x, order="C")
+        return self.solve([term.to_levels(weighted) for term in self.terms])
+
     def _multiply(self, vectors: Sequence[Array]) -> list[Array]:
         rows = self.weights * spread(self.terms, vectors)
         parts = zip(self.terms, self.own, vectors, strict=True)

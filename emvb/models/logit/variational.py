@@ -20,11 +20,12 @@ from emvb.arrays import Array
 from emvb.kernels.levels import to_levels, to_rows
 from emvb.kernels.linalg import diagonal, invert, outer, whiten
 from emvb.kernels.softplus import Bound, Expansion, chain_rule
-from emvb.models.logit.predictor import Effects, Predictor, Term, solve
+from emvb.models.logit.predictor import Effects, Predictor, Term, solve, spread
 from emvb.priors import Moments
 
 #: A step leaves about the square of each level's gain, and is the last if that is this share of F.
-_LEFT_OVER = 1e-11
+#: The error in the statistics is the root of it.
+_LEFT_OVER = 1e-17
 _MOST_STEPS, _HALVINGS = 100, 30
 
 #: For each term, its d and the positions of the terms that it is nested in.
@@ -126,12 +127,11 @@ def _images(terms: Sequence[Term], patterns: list[_Pattern], factors: Sequence[A
     """(batch, rows, slots)."""
     if len(terms) == 1:
         return terms[0].to_rows(factors[0])
-    slots, images = 1 + sum(term.d for term in terms), 0
-    for term, pattern, factor in zip(terms, patterns, factors, strict=True):
-        wide = np.zeros((*factor.shape[:3], slots))
+    slots = 1 + sum(term.d for term in terms)
+    widened = [np.zeros((*factor.shape[:3], slots)) for factor in factors]
+    for wide, pattern, factor in zip(widened, patterns, factors, strict=True):
         wide[..., pattern.slots] = factor
-        images += term.to_rows(wide)
-    return np.asarray(images)
+    return spread(terms, widened)
 
 
 def _evaluate(
@@ -161,7 +161,7 @@ def _newton(
     slopes, diagonals, inverses = [], [], []
     for term, (slots, i, j), factor in zip(terms, patterns, state.factors, strict=True):
         values, slot = factor[..., i, j], slots[j]
-        entropy = np.where(j == i + 1, 1 / values, 0)
+        entropy = 1 / np.where(j == i + 1, values, np.inf)
         slopes.append((term.to_levels(pulls)[..., i, slot] + entropy - values)[..., None])
         diagonals.append((1 + entropy**2)[..., None])
         pairs = outer(term.loadings, term.loadings).reshape(batch, rows, -1)

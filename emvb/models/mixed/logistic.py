@@ -12,12 +12,14 @@ from scipy.special import expit
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.data.columns import listing
-from emvb.data.design import Matrices
+from emvb.data.design import INTERCEPT, Matrices
+from emvb.errors import InputError
 from emvb.kernels.linalg import diagonal
 from emvb.kernels.logit_quadrature import integrate
 from emvb.kernels.softplus import BOUNDS
 from emvb.models.logit import chains, importance, variational
 from emvb.models.logit.predictor import Effects, Predictor
+from emvb.models.mixed import logistic_posterior
 from emvb.models.mixed import logistic_scoring as scoring
 from emvb.models.mixed.base import MixedJoint
 from emvb.models.mixed.effects import FIXED
@@ -42,12 +44,26 @@ class LogisticMixed(MixedJoint):
     """The local step works with u ~ N(0, I), where b = L u."""
 
     overshoots: ClassVar[bool] = True
+    curved_by: ClassVar[str | None] = "gaussian"
+    remedy: ClassVar[str] = "Use a method with a prior (map, vb, nuts), or a simpler formula"
 
     def declare(self, setting: Setting) -> dict[str, Block]:
         groups = max(len(term.present) for term in self.effects.terms)
         variance = 1 / self.effects.extras["row_information"].item()
         noise = math.sqrt(min(variance, _VAGUEST_GROUP * setting.profile.n / groups))
         return self.declare_effects(setting, 0.0, _SPREAD, noise)
+
+    def check_estimable(self, data: Data) -> None:
+        super().check_estimable(data)
+        extras = self.effects.extras
+        for term, divided in zip(self.effects.terms, extras["divided_groups"], strict=True):
+            is_shifted = self.is_learned(term) and INTERCEPT in term.grouping.names
+            if is_shifted and not divided and not extras["separation"].any():
+                raise InputError(
+                    f"no group of {term.grouping.name} has both a success and a failure, so the "
+                    "variance between groups has no finite estimate: leave the term out, or use "
+                    "a method with a prior (map, vb, nuts)"
+                )
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         """Logistic regression, whose coefficients the effects attenuate, and middling variances."""
@@ -63,8 +79,13 @@ class LogisticMixed(MixedJoint):
     # The E-step.
 
     @property
+    def _is_uncertain(self) -> bool:
+        """Whether β keeps a posterior."""
+        return self.blocks[FIXED].role is Role.POSTERIOR
+
+    @property
     def families(self) -> tuple[str, ...]:
-        if self.blocks[FIXED].role is Role.POSTERIOR:
+        if self._is_uncertain:
             return tuple(BOUNDS)
         return (EXACT, *BOUNDS, DRAWS) if len(self.effects.terms) == 1 else (*BOUNDS, DRAWS)
 
@@ -97,17 +118,13 @@ class LogisticMixed(MixedJoint):
     def memory(self, shard: Shard, q: Q) -> int:
         size = chains.memory_size if q.family == DRAWS else variational.memory_size
         groups = shard.encoded.groups
-        return size(
-            [len(g.sizes) for g in groups], tuple((g.z.shape[1], g.parents) for g in groups)
-        )
+        structure = tuple((g.z.shape[1], g.parents) for g in groups)
+        return size([len(g.sizes) for g in groups], structure) + shard.size * self._is_uncertain
 
     def _predictor(self, beliefs: Beliefs, roots: Any, rows: Counts) -> Predictor:
-        fixed, noise = beliefs[FIXED], 0.0
-        if isinstance(fixed, Normal):
-            noise = np.einsum("brp,rp->br", rows.x @ fixed.covariance[:, 0], rows.x)
         terms = [groups.term(root) for groups, root in zip(rows.groups, roots, strict=True)]
-        offsets = fixed.mean @ rows.x.T + rows.offset
-        return Predictor(rows.successes, rows.trials, offsets, terms, noise)
+        offsets = beliefs[FIXED].mean @ rows.x.T + rows.offset
+        return Predictor(rows.successes, rows.trials, offsets, terms)
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
         roots, corrections = zip(*self.roots(beliefs), strict=True)
@@ -117,25 +134,28 @@ class LogisticMixed(MixedJoint):
 
         def infer(shard: Shard) -> Local:
             rows, frequencies = shard.encoded, shard.frequencies
-            predictor = self._predictor(beliefs, roots, rows)
+            predictor, precision = self._predictor(beliefs, roots, rows), None
             if q.family == EXACT:
                 found = _by_quadrature(predictor, rows)
             elif q.family == DRAWS:
                 found = chains.sample(predictor, q.draws, q.rng(shard), shard.memory)
+            elif self._is_uncertain:
+                given = rows, frequencies, _covariance(beliefs[FIXED]), shard.memory
+                found, precision = logistic_posterior.maximise(BOUNDS[q.family], predictor, *given)
             else:
                 found = variational.maximise(BOUNDS[q.family], predictor, shard.memory)
             shares = found.by_row + rows.constants
             for groups, own, c in zip(rows.groups, found.by_level, corrections, strict=True):
                 shares += ((own + c[:, None]) / groups.sizes).take(groups.levels, axis=1)
             at = beliefs[FIXED].mean, roots, predictor.terms
-            statistics = partial(summarise, rows, frequencies, *at, found)
+            statistics = partial(summarise, rows, frequencies, *at, found, precision)
             latents = partial(self._latents, roots, found)
             return Local(shares @ frequencies, statistics, shares, latents=latents)
 
         return infer
 
     def _latents(self, roots: Any, found: Effects) -> dict[str, Moments]:
-        latents = {}
+        latents: dict[str, Moments] = {}
         for g, (root, u) in enumerate(zip(roots, found.moments, strict=True)):
             covariance = root[:, None] @ u.covariance @ root[:, None].mT
             latents |= self.effects.published(g, u.mean @ root.mT, covariance)
@@ -176,7 +196,7 @@ class LogisticMixed(MixedJoint):
         names = [
             name
             for name, move in zip(design.names, moves, strict=True)
-            if move > max(1e-3 * moves.max(), 1e-6)
+            if move > max(0.05 * moves.max(), 1e-6)
         ]
         if not names:
             return f"{design.response} never varies, so the intercept has no finite estimate"
@@ -189,12 +209,6 @@ class LogisticMixed(MixedJoint):
         notes = super().remarks(fitted, data)
         if self.blocks[FIXED].role.uses_prior and self.effects.extras["separation"].any():
             notes.append(f"{self._separation()} but for the prior")
-        for term in filter(self.is_learned, self.effects.terms):
-            if len(term.present) >= data.n and self.effects.design.formula.trials is None:
-                notes.append(
-                    f"every group of {term.grouping.name} has one binary outcome, which cannot "
-                    "tell the variance between groups from the scale of the fixed effects"
-                )
         return notes
 
     # Uses of a fit.
@@ -204,7 +218,7 @@ class LogisticMixed(MixedJoint):
         return {"probability": own, "population_probability": population}
 
     def score(self, fitted: Fitted, data: Data) -> Array:
-        """As new groups. With several groupings there is no quadrature, so it is an estimate."""
+        """As new groups, whose effects are integrated out."""
         if len(self.effects.terms) == 1 or not self.effects.rows(data).repeats.any():
             return super().score(fitted, data)
         rng = np.random.default_rng(0)
@@ -220,8 +234,20 @@ class LogisticMixed(MixedJoint):
             scores.append(np.repeat(logs / np.diff(edges), np.diff(edges)))
         return np.concatenate(scores)
 
+    def scoring_note(self, data: Data) -> str | None:
+        if len(self.effects.terms) == 1:
+            return None
+        return "with several groupings, each score is an estimate by importance sampling"
+
     def respond(self, eta: Array, rows: Matrices, points: Beliefs, rng: Rng) -> Array:
         return rng.binomial(rows.trials.round().astype(np.int64), expit(eta))
+
+
+def _covariance(fixed: Normal | Point) -> Array:
+    """(batch, p, p). VB starts from a point."""
+    if isinstance(fixed, Normal):
+        return fixed.covariance[:, 0]
+    return np.zeros((*fixed.mean.shape, fixed.mean.shape[1]))
 
 
 def _by_quadrature(predictor: Predictor, rows: Counts) -> Effects:

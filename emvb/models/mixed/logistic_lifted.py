@@ -31,7 +31,7 @@ def _standardised(term: Varying) -> str:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LiftedLogistic(LogisticMixed):
-    """Its statistics are the slopes of ln p(y | β, b), by the names of β and of each b."""
+    """Its statistics are the slopes of ln p(y | θ, u), by the names of β and of each u."""
 
     def declare(self, setting: Setting) -> dict[str, Block]:
         blocks = super().declare(setting)
@@ -57,24 +57,23 @@ class LiftedLogistic(LogisticMixed):
         return [points[_standardised(term)].mean @ root.mT for term, (root, _) in roots]
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
-        fixed, effects = beliefs[FIXED].mean, [b[..., None] for b in self._effects(beliefs)]
+        roots, names = self.roots(beliefs), list(map(_standardised, self.effects.terms))
+        effects = [beliefs[name].mean[..., None] for name in names]
 
         def infer(shard: Shard) -> Local:
             rows, frequencies = shard.encoded, shard.frequencies
+            parts = zip(self._numbers, rows.codes, rows.groups, roots, strict=True)
             terms = [
-                Term(numbers[codes], len(term.present), groups.z[None].repeat(len(fixed), axis=0))
-                for term, numbers, codes, groups in zip(
-                    self.effects.terms, self._numbers, rows.codes, rows.groups, strict=True
-                )
+                Term(numbers[codes], numbers[-1] + 1, groups.z @ root)
+                for numbers, codes, groups, (root, _) in parts
             ]
-            logits = fixed @ rows.x.T + rows.offset + spread(terms, effects)[..., 0]
+            logits = beliefs[FIXED].mean @ rows.x.T + rows.offset + spread(terms, effects)[..., 0]
             cost, chance, _ = softplus(logits)
             shares = rows.successes * logits - rows.trials * cost + rows.constants
 
             def statistics() -> dict[str, Array]:
                 residuals = frequencies * (rows.successes - rows.trials * chance)
                 slopes = (term.to_levels(residuals[..., None])[..., 0] for term in terms)
-                names = (term.latent for term in self.effects.terms)
                 return {FIXED: residuals @ rows.x, **dict(zip(names, slopes, strict=True))}
 
             return Local(shares @ frequencies, statistics, shares)
@@ -88,20 +87,14 @@ class LiftedLogistic(LogisticMixed):
 
     def gradient(self, name: str, statistics: Any, points: Beliefs) -> Array:
         prior = self.blocks[name].prior_gradient(points[name].mean)
-        if name == FIXED:
-            return statistics[FIXED] + prior
-        g, term = next(
-            (g, term)
-            for g, term in enumerate(self.effects.terms)
-            if name in (*term.sets, _standardised(term))
-        )
-        by_u = statistics[term.latent] @ self.roots(points)[g][0]
-        if name not in term.sets:
-            return by_u + prior
+        if name in statistics:
+            return statistics[name] + prior
+        term = next(term for term in self.effects.terms if name in term.sets)
+        own, part, factor = _standardised(term), term.sets[name], points[name].whitened[0]
         # Back through the Cholesky factor: Lᵀ ∇G L is symmetric, with half Lᵀ ∇L's lower triangle.
-        part, factor = term.sets[name], points[name].whitened[0]
-        lower = np.tril(by_u[..., part].mT @ points[_standardised(term)].mean[..., part])
-        return factor.mT @ (lower + np.tril(lower, -1).mT)[:, None, None] @ factor / 2 + prior
+        product = statistics[own][..., part].mT @ points[own].mean[..., part]
+        symmetric = np.where(np.tri(product.shape[1], dtype=bool), product, product.mT)
+        return factor.mT @ symmetric[:, None, None] @ factor / 2 + prior
 
     def adopt(self, centres: Parameters) -> Parameters:
         own = {name: centres[name] for name in self.blocks if name in centres}

@@ -1,8 +1,9 @@
 """Binomial rows: their check, their form in a shard, and a first fit that ignores the groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
@@ -16,6 +17,7 @@ from emvb.errors import InputError
 from emvb.kernels.softplus import softplus
 from emvb.models.logit.predictor import Term
 from emvb.models.mixed.base import numbered
+from emvb.models.mixed.effects import Effects
 
 _MOST_STEPS = 100
 #: A count may be this far from whole, as when it is a proportion times its trials.
@@ -105,33 +107,61 @@ def check_counts(formula: Formula, data: Data) -> None:
     )
 
 
-def plain_fit(rows: Matrices) -> Parameters:
+def plain_fit(effects: Effects, data: Data) -> Parameters:
     """Logistic regression by Newton's method, and the direction of any separation.
 
     Along such a direction no row fits worse, whatever the effects are, so the mixed model's
     likelihood has no maximum either. Newton's steps come to point that way, and stay long.
     """
-    x, y, n = rows.x, rows.weights * rows.y, rows.weights * rows.trials
-    if not n.any():
+    held = effects.rows(data) if data.glimpse is data else None
+
+    def each(function: Callable[[Matrices], tuple]) -> Any:
+        """Each of the function's results, over the parts of the data."""
+        return zip(*data.map(lambda part: function(held or effects.rows(part))), strict=True)
+
+    weight, successes, trials, offsets, divided = map(sum, each(_totals))
+    if not trials:
         raise InputError("every row has 0 trials")
     # The columns are orthonormal, so this is the nearest that they come to undoing the offsets.
-    coefficients = -(rows.weights * rows.offset) @ x / rows.weights.sum()
-    step, best, ridge = 0 * coefficients, -np.inf, 1e-15 * n.sum() * np.eye(x.shape[1])
+    coefficients = -offsets / weight
+    step, best, ridge = 0 * offsets, -np.inf, 1e-15 * trials * np.eye(len(offsets))
     for _ in range(_MOST_STEPS):
-        cost, chance, spread = softplus(logits := x @ (coefficients + step) + rows.offset)
-        if not (value := y @ logits - n @ cost) >= best:
+        value, slope, curvature = map(sum, each(partial(_expansion, coefficients + step)))
+        if not value >= best:
             step /= 2
             continue
-        coefficients, best, slope = coefficients + step, value, (y - n * chance) @ x
-        step = np.linalg.solve((x.T * (n * spread)) @ x + ridge, slope)
-        if slope @ step < 1e-7 + 1e-13 * n.sum():
+        coefficients, best = coefficients + step, value
+        step = np.linalg.solve(curvature + ridge, slope)
+        if slope @ step < 1e-7 + 1e-13 * trials:
             break
-    moves = (x @ step)[n > 0]
-    harm = np.maximum(-moves * (y > 0)[n > 0], moves * (y < n)[n > 0])
-    is_separated = np.abs(moves).max() > max(0.3, 1e3 * harm.max())
-    rate = (y.sum() + 0.5) / (n.sum() + 1)
+    largest, harm = map(max, each(partial(_moves, step)))
+    rate = (successes + 0.5) / (trials + 1)
     return {
         "plain_fit": coefficients,
-        "separation": step * is_separated,
-        "row_information": np.array([rate * (1 - rate) * n.sum() / rows.weights.sum()]),
+        "separation": step * (largest > max(0.3, 1e3 * harm)),
+        "divided_groups": divided,
+        "row_information": np.array([rate * (1 - rate) * trials / weight]),
     }
+
+
+def _totals(rows: Matrices) -> tuple:
+    """Weighted sums and, for each grouping, the groups that have both a success and a failure."""
+    w, y = rows.weights, rows.y
+    divided = [
+        np.count_nonzero(np.bincount(g, y) * np.bincount(g, rows.trials - y)) for g in rows.groups
+    ]
+    return w.sum(), w @ y, w @ rows.trials, (w * rows.offset) @ rows.x, np.array(divided, float)
+
+
+def _expansion(coefficients: Array, rows: Matrices) -> tuple:
+    """The log-likelihood, its gradient and minus its Hessian."""
+    x, y, n = rows.x, rows.weights * rows.y, rows.weights * rows.trials
+    cost, chance, spread = softplus(logits := x @ coefficients + rows.offset)
+    return y @ logits - n @ cost, (y - n * chance) @ x, (x.T * (n * spread)) @ x
+
+
+def _moves(step: Array, rows: Matrices) -> tuple:
+    """The most that a step moves any logit, and the most that it moves one the wrong way."""
+    moves = rows.x @ step * (rows.trials > 0)
+    harm = np.maximum(-moves * (rows.y > 0), moves * (rows.y < rows.trials))
+    return np.abs(moves).max(), harm.max()

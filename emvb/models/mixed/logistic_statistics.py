@@ -22,22 +22,23 @@ def summarise(
     roots: Sequence[Array],
     terms: Sequence[Term],
     q: Effects,
+    complete: Array | None = None,
 ) -> dict[str, Any]:
     """At β = `origin` and effects b = L u. Each array has a leading batch axis.
 
     Returns:
-        pull, complete: Q as a quadratic in β: its gradient at 0, and minus its Hessian.
+        pull, complete: Q as a quadratic in β: its gradient at 0, and minus its Hessian, which
+            the caller gives if u follows β under q.
         observed: (p, p) the information on β that is left without u.
         counts, scatters: For each grouping, its groups and Σ E b bᵀ.
         excess: For each, Σ (E u uᵀ − I), which is twice the slope in S, where Var u = I + S.
-        fisher: For each, Σ M ⊗ M, where M is the share of a group's effects that its rows determine.
+        fisher: For each, Σ M ⊗ M, where M is the share of a group's effects that its rows reveal.
         coupling: For each, (p, q, q) the information that β and S share.
     """
     x, system = rows.x, System(terms, q.curvatures)
-    complete = (x.T * (frequencies * q.precisions)[:, None]) @ x
-    weighted = np.multiply(q.curvatures[..., None], x, order="C")
-    # How far the effects move to make up for a change in β, and what that leaves of each column.
-    absorbed = system.solve([term.to_levels(weighted) for term in terms])
+    if complete is None:
+        complete = (x.T * (frequencies * q.precisions)[:, None]) @ x
+    absorbed = system.absorb(x)
     left = (x - spread(terms, absorbed)).mT * frequencies
     own: dict[str, Any] = dict.fromkeys(("counts", "scatters", "excess", "fisher", "coupling"), ())
     for g, (term, moments) in enumerate(zip(terms, q.moments, strict=True)):
@@ -57,4 +58,8 @@ def summarise(
             (by_means.reshape(batch, -1, p).mT + by_spread).reshape(batch, p, d, d),
         )
     pull = (frequencies * q.residuals) @ x + (complete @ origin[..., None])[..., 0]
-    return own | {"pull": pull, "complete": complete, "observed": left @ weighted}
+    return own | {
+        "pull": pull,
+        "complete": complete,
+        "observed": (left * q.curvatures[:, None]) @ x,
+    }

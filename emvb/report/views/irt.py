@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
-from scipy.special import expit, ndtri
+from scipy.special import expit, ndtr, ndtri
 
-from emvb.arrays import Array
+from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.plots.style import FAINT, LOOKS, SOFT
@@ -16,8 +16,10 @@ from emvb.report.words import shortened
 from emvb.results import Fit
 
 _MOST_ITEMS, _MOST_PEOPLE = 8, 5000
-_BINS, _DRAWS = 10, 20
 _ABILITIES = np.linspace(-3.5, 3.5, 71)
+#: The edges of ten bins that each hold a tenth of N(0, 1), and the mean within each.
+_TENTHS = ndtri(np.linspace(0, 1, 11))
+_CENTRES = -10 * np.diff(np.exp(-(_TENTHS**2) / 2)) / np.sqrt(2 * np.pi)
 _SIZE = (4.4, 2.3)
 
 
@@ -28,7 +30,8 @@ def section(results: Results) -> Iterator[Block]:
     for name, fit in results.usable.items():
         chances[name], information[name] = _curves(fit)
     people = data.take(slice(None, None, 1 + len(data) // _MOST_PEOPLE))
-    abilities = _plausible_abilities(reference, people)
+    abilities = reference.joint.predict(reference.predictor, people)
+    tenths = _binned(people, abilities, _TENTHS)
 
     by_difficulty = np.argsort(-results.problem.profile.mean, kind="stable")
     shown = by_difficulty[
@@ -37,24 +40,24 @@ def section(results: Results) -> Iterator[Block]:
     panels = []
     for j in np.sort(shown):
         curves = {name: table[:, j] for name, table in chances.items()}
-        dots = _binned(abilities, people.values[:, j], people.frequencies())
+        answers = people.values[:, j]
+        dots = tenths @ (answers == 1) / np.maximum(tenths @ ~np.isnan(answers), 1e-300)
         draw = partial(_item, name=data.columns[j], curves=curves, dots=dots)
         panels.append(Plot(f"The curve of item {data.columns[j]}", draw, _SIZE))
     caption = (
         "The chance of a right answer at each ability, under each method; these often coincide. "
-        f"Dots are the observed shares in tenths of ability, drawn from {reference.method}'s "
-        "posterior for each person."
+        "Dots are the observed shares in tenths of ability, with each person spread over them as "
+        f"{reference.method}'s posterior says."
     )
     if len(shown) < len(data.columns):
         caption += f" These {len(shown)} of {len(data.columns):,} items span easiest to hardest."
     yield Gallery(panels, caption, list(chances))
 
-    draw = partial(
-        _test, information=information, abilities=abilities, weights=people.frequencies()
-    )
+    counts = _binned(people, abilities, _ABILITIES[::5]).sum(axis=1)
+    draw = partial(_test, information=information, counts=counts)
     caption = (
-        "The information in a full set of answers, Σ a² p (1 − p), over the spread of the people in "
-        "grey. An ability's posterior sd is about 1 / √(1 + information)."
+        "The information in a full set of answers, Σ a² p (1 − p), over the spread of the people "
+        "in grey. An ability's posterior sd is about 1 / √(1 + information)."
     )
     yield Gallery([Plot("The test's information", draw)], caption, list(information))
 
@@ -67,35 +70,22 @@ def _curves(fit: Fit) -> tuple[Array, Array]:
     return chances.mean(axis=0), (slopes**2 * chances * (1 - chances)).sum(axis=2).mean(axis=0)
 
 
-def _plausible_abilities(fit: Fit, people: Data) -> Array:
-    """(draws, people). Posterior means would be shrunk, and make every item look too steep."""
-    found = fit.joint.predict(fit.predictor, people)
-    quantiles = ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
-    return found["ability"] + found["ability_sd"] * quantiles[:, None]
+def _binned(people: Data, abilities: Parameters, edges: Array) -> Array:
+    """(bins, people) weights. Posterior means alone would make every item look too steep."""
+    below = ndtr((edges[:, None] - abilities["ability"]) / abilities["ability_sd"])
+    return np.diff(below, axis=0) * people.frequencies()
 
 
-def _binned(abilities: Array, answers: Array, weights: Array) -> tuple[Array, Array]:
-    """The mean ability and the share of right answers, in each bin that has any answer."""
-    bins = np.searchsorted(ndtri(np.arange(1, _BINS) / _BINS), abilities).ravel()
-    given = weights * ~np.isnan(answers) * np.ones_like(abilities)
-    mass, centres, right = (
-        np.bincount(bins, (given * each).ravel()) for each in (1, abilities, np.nan_to_num(answers))
-    )
-    return centres[mass > 0] / mass[mass > 0], right[mass > 0] / mass[mass > 0]
-
-
-def _item(axes: Axes, name: str, curves: Mapping[str, Array], dots: tuple[Array, Array]) -> None:
+def _item(axes: Axes, name: str, curves: Mapping[str, Array], dots: Array) -> None:
     for method, curve in curves.items():
         axes.plot(_ABILITIES, curve, **LOOKS[method].line)
-    axes.plot(*dots, "o", color=SOFT, markerfacecolor="white")
+    axes.plot(_CENTRES, dots, "o", color=SOFT, markerfacecolor="white")
     axes.set(title=shortened(name, 40), xlabel="ability", ylabel="P(right)", ylim=(-0.03, 1.03))
 
 
-def _test(axes: Axes, information: Mapping[str, Array], abilities: Array, weights: Array) -> None:
+def _test(axes: Axes, information: Mapping[str, Array], counts: Array) -> None:
     top = max((curve.max() for curve in information.values()), default=1.0)
-    edges = _ABILITIES[::5]
-    counts, _ = np.histogram(abilities, edges, weights=weights * np.ones_like(abilities))
-    axes.stairs(0.5 * top * counts / counts.max(), edges, fill=True, color=FAINT)
+    axes.stairs(0.5 * top * counts / counts.max(), _ABILITIES[::5], fill=True, color=FAINT)
     for method, curve in information.items():
         axes.plot(_ABILITIES, curve, **LOOKS[method].line)
     axes.set(xlabel="ability", ylabel="information")
