@@ -12,12 +12,12 @@ from sklearn.linear_model import ARDRegression, BayesianRidge
 import emvb
 
 #: Rows, columns, true factors and fitted factors.
-FACTORS = [(200, 10, 2, 2), (300, 12, 2, 3), (2_500, 25, 5, 5), (50_000, 50, 8, 8)]
+FACTORS = [(200, 10, 2, 2), (300, 12, 2, 3), (2_500, 25, 5, 5), (20_000, 50, 8, 8)]
 FACTORS += [(3_000, 500, 10, 10), (200, 3_000, 5, 5)]
 #: Rows and predictors.
 RIDGE = [(400, 10), (5_000, 50), (100_000, 50), (5_000, 500), (300, 2_000)]
-SPARSE = [(400, 10), (500, 50), (20_000, 100), (2_000, 400)]
-KERNELS = [50, 200]
+SPARSE = [(400, 10), (500, 50), (20_000, 100), (2_000, 250)]
+KERNELS = [50, 150]
 
 
 def row(shape, ours, theirs, objective):

@@ -21,7 +21,8 @@ def test_each_change_climbs_the_evidence_to_a_maximum(noise, start):
         ratios, beta, value = select_weights(gram, np.full(9, start), 25.0, noise, 0.0, steps)
         values.append(evidence(x, y, ratios, beta))
         assert value - 12.5 * np.log(2 * np.pi) == pytest.approx(values[-1], rel=1e-11)
-    assert (np.diff(values) >= 0).all() and 0 < np.isinf(ratios).sum() < 9
+    assert (np.diff(values) >= 0).all()
+    assert 0 < np.isinf(ratios).sum() < 9
     for j in range(9):
         for other in (*np.logspace(-2, 4, 13), np.inf):
             changed = np.where(np.arange(9) == j, other, ratios)

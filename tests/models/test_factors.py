@@ -222,7 +222,8 @@ def test_methods_report_one_rotation():
     fits = {name: emvb.fit(emvb.FactorAnalysis(2), x, name) for name in ("em", "vem", "map", "vb")}
     theta = fits["em"].parameters
     gram = theta["loadings"].T / theta["noise_variances"] @ theta["loadings"]
-    assert abs(gram[0, 1]) < 1e-9 and gram[0, 0] > gram[1, 1]
+    assert abs(gram[0, 1]) < 1e-9
+    assert gram[0, 0] > gram[1, 1]
     # In that rotation the factors are independent, so a factorised q loses nothing.
     assert fits["vem"].elbo == pytest.approx(fits["em"].log_likelihood, abs=1e-6)
     for fit in fits.values():
@@ -253,7 +254,8 @@ def test_standard_errors_match_the_spread_over_simulations():
     ratios = np.std(replicates, 0) / np.column_stack(
         [errors["loadings"], errors["noise_variances"]]
     )
-    assert np.abs(ratios - 1).max() < 0.25 and abs(ratios.mean() - 1) < 0.05
+    assert np.abs(ratios - 1).max() < 0.25
+    assert abs(ratios.mean() - 1) < 0.05
 
 
 @pytest.mark.parametrize("missing", [False, True])
@@ -268,7 +270,8 @@ def test_a_heywood_case_is_reached_and_flagged(missing):
         own, petal = x[~np.isnan(x[:, j])][:, [j, 2]].T
         errors = own - np.polyval(np.polyfit(petal, own, 1), petal)
         supremum += stats.norm.logpdf(errors, 0, errors.std()).sum()
-    assert fit.status == "converged" and fit.iterations < 200
+    assert fit.status == "converged"
+    assert fit.iterations < 200
     assert fit.log_likelihood == pytest.approx(supremum, abs=1e-4)
     assert fit.information.boundary["noise_variances"].tolist() == [False, False, True, False]
     np.testing.assert_allclose(
@@ -279,7 +282,8 @@ def test_a_heywood_case_is_reached_and_flagged(missing):
 def test_an_unbounded_likelihood_is_called_degenerate():
     frame = pd.DataFrame(simulated(), columns=list("abcdef")).assign(g=lambda t: 2 * t["c"])
     fit = emvb.fit(emvb.FactorAnalysis(2), frame)
-    assert fit.status == "degenerate" and "'c', 'g'" in fit.notes[0]
+    assert fit.status == "degenerate"
+    assert "'c', 'g'" in fit.notes[0]
     assert emvb.fit(emvb.FactorAnalysis(2), frame, "vb").status == "converged"
     assert emvb.fit(emvb.PPCA(2), frame).status == "converged"
     assert emvb.fit(emvb.PPCA(2), simulated(3)).status == "degenerate"
@@ -355,6 +359,8 @@ def test_refusals_name_the_cause():
         emvb.PPCA(0)
     with pytest.warns(emvb.EmvbWarning, match="at most 3 factor"):
         emvb.fit(emvb.FactorAnalysis(4), frame)
+    with pytest.warns(emvb.EmvbWarning, match="2 factor.s. add nothing"):
+        emvb.fit(emvb.PPCA(2), frame, init={"loadings": np.zeros((6, 2))})
 
 
 @pytest.mark.slow
@@ -363,5 +369,6 @@ def test_the_evidence_is_trusted_only_without_a_rotation():
     one = emvb.evidence(emvb.PPCA(1), x)
     elbo = emvb.fit(emvb.PPCA(1), x, "fullrank-advi").elbo
     # ADVI sees one of the two signs.
-    assert one.reliable and 0 < one.log_evidence - elbo - np.log(2) < 0.5
+    assert one.reliable
+    assert 0 < one.log_evidence - elbo - np.log(2) < 0.5
     assert not emvb.evidence(emvb.PPCA(2), simulated(60, 4), method="importance").reliable

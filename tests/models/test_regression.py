@@ -126,7 +126,7 @@ def test_the_density_and_its_gradient(kind, lifted):
         precision = beta * x.T @ x + alpha * np.eye(5)
         mean = np.linalg.solve(precision, beta * x.T @ (y - theta["level"]))
         summed = problem.density()
-        given = summed.coordinates({n: p for n, p in density.points(centre).items()})
+        given = summed.coordinates(density.points(centre))
         conditional = stats.multivariate_normal.logpdf(w, mean, np.linalg.inv(precision))
         assert density(centre)[0] == pytest.approx(summed(given)[0] + conditional)
 
@@ -285,7 +285,8 @@ def test_vb_finds_the_few_predictors_among_more_than_there_are_rows():
 def test_an_exact_fit_is_degenerate_without_a_prior(kind):
     frame, model = simulated(noise=0), Regression("y ~ .", kind)
     fit = emvb.fit(model, frame)
-    assert fit.status == "degenerate" and "fit y exactly" in fit.notes[0]
+    assert fit.status == "degenerate"
+    assert "fit y exactly" in fit.notes[0]
     assert emvb.fit(model, frame, "vb").status == "converged"
     faint = emvb.fit(model, simulated(noise=1e-7))
     assert faint.status == "converged"
@@ -299,7 +300,8 @@ def test_a_response_that_ignores_the_predictors(kind):
     frame["y"] = y - x @ np.linalg.lstsq(x, y)[0]
     fit = emvb.fit(Regression("y ~ .", kind), frame)
     null = stats.norm.logpdf(frame["y"], y.mean(), frame["y"].std(ddof=0)).sum()
-    assert fit.status == "converged" and fit.log_likelihood == pytest.approx(null)
+    assert fit.status == "converged"
+    assert fit.log_likelihood == pytest.approx(null)
     assert next(v for n, v in fit.information.boundary.items() if n.startswith("weight_")).all()
 
 

@@ -43,6 +43,7 @@ class FactorBlocks(Joint):
         # Priors that suit the narrowest column cost little in a wider one, but not the reverse.
         narrowest = np.where(profile.variance > 0, profile.variance, unit).min()
         least = np.full(d, narrowest) if self.isotropic else unit
+        least = stated("loading_sd", np.sqrt(least)) ** 2
         centre, sd = stated("mean", profile.mean, -np.inf), stated("mean_sd", 3 * np.sqrt(unit))
         shape, rate = stated("precision_shape", 0.1), stated("precision_rate", 1e-6 / profile.n)
         relevance = Relevance(np.zeros((d, k)), least[:, None], np.full(k, shape), np.full(k, rate))

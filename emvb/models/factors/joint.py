@@ -113,10 +113,11 @@ class FactorJoint(FactorBlocks):
         return [trouble.collapse(w, psi, unit, names) for w, psi in pairs]
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
-        if self.isotropic or not self._is_unconstrained:
+        if not self._is_unconstrained:
             return []
         w, noise = (fitted.beliefs[name].typical[0] for name in ("loadings", self.noise))
-        return list(trouble.remarks(w, noise, self.profile))
+        own = () if self.isotropic else trouble.remarks(w, noise, self.profile)
+        return [*own, *trouble.idle_factors(w / self._sd)]
 
     # Symmetries.
 

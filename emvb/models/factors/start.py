@@ -30,7 +30,7 @@ class Solutions(NamedTuple):
 
     Attributes:
         misfit: (batch,) −2 ln p(x; θ) / n, up to a constant.
-        values, vectors: The k leading eigenpairs of Ψ^−½ S Ψ^−½ and, if it is cheap, the next value.
+        values, vectors: The k leading eigenpairs of Ψ^−½ S Ψ^−½ and, if cheap, the next value.
     """
 
     loadings: Array

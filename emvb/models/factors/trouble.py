@@ -71,3 +71,9 @@ def remarks(loadings: Array, noise: Array, profile: Profile) -> Iterator[str]:
             f"the noise variance of {_listed(profile.columns, edge)} is on the boundary at 0 (a "
             "Heywood case), which often means too many factors or too few rows"
         )
+
+
+def idle_factors(standardised: Array) -> Iterator[str]:
+    """Loadings of less than full rank are a stationary point, but seldom a maximum."""
+    if idle := np.count_nonzero(np.linalg.svdvals(np.nan_to_num(standardised)) < 1e-12):
+        yield f"{idle} factor(s) add nothing, and EM cannot revive them; lower k, or change `init`"

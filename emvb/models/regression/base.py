@@ -35,6 +35,10 @@ class Level(Real):
     def public_shape(self) -> tuple[int, ...]:
         return ()
 
+    @property
+    def free_shape(self) -> tuple[int, ...]:
+        return ()
+
     def publish(self, values: Array) -> Array:
         return values[:, 0]
 

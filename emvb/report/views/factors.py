@@ -1,4 +1,4 @@
-"""Factor models: the loadings, what each factor explains, and what the factors leave unexplained."""
+"""Factor models: the loadings, what each factor explains, and what is left unexplained."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -106,5 +106,7 @@ def _scores(axes: Axes, fit: Fit, rows: Data) -> None:
         axes.hist(scores[:, 0], 30, weights=rows.frequencies(), color=SOFT)
         axes.set(xlabel="factor 0", ylabel="rows")
     else:
-        axes.scatter(*scores.T[:2], s=7, color=SOFT, alpha=0.6, linewidths=0, rasterized=True)
+        axes.scatter(
+            scores[:, 0], scores[:, 1], s=7, color=SOFT, alpha=0.6, linewidths=0, rasterized=True
+        )
         axes.set(xlabel="factor 0", ylabel="factor 1")

@@ -124,8 +124,9 @@ def _weights(fits: Mapping[str, Fit], basis: Basis) -> Gallery:
         for place, (method, table) in enumerate(estimates.items()):
             heights = np.arange(len(shown)) + 0.7 * ((place + 0.5) / len(estimates) - 0.5)
             mean, sd = table[shown].T
-            style = LOOKS[method].dot | {"markersize": 3.5, "elinewidth": 1.1}
-            axes.errorbar(mean, heights, xerr=_Z * sd, **style)
+            axes.errorbar(
+                mean, heights, xerr=_Z * sd, markersize=3.5, elinewidth=1.1, **LOOKS[method].dot
+            )
         axes.set_yticks(range(len(shown)), [shortened(basis.terms[j], 20) for j in shown])
         axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="weight × the term's sd")
 
