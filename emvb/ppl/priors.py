@@ -12,6 +12,7 @@ from emvb import priors
 from emvb.arrays import Array, Rng
 from emvb.kernels.linalg import invert
 from emvb.priors import Block, Role
+from emvb.priors.relevance import Relevance
 from emvb.priors.supports import Covariance, Covariances, Positive, UnitInterval
 
 
@@ -97,7 +98,34 @@ def _(prior: priors.ScaledNormal, name: str, block: Block, parent: Any) -> Any:
 
 @_variable.register
 def _(prior: priors.Normal, name: str, block: Block, parent: Any) -> Any:
+    if not block.support.public_shape:  # One number, stored as a vector of one.
+        return pm.Normal(name, prior.mean.item(), prior.precision.item() ** -0.5)[None]
     return _normal(name, block, prior.mean, pt.as_tensor(invert(prior.precision)))
+
+
+@_variable.register
+def _(prior: Relevance, name: str, block: Block, parent: Any) -> Any:
+    """Each column is a multivariate Student-t. PyMC's would put the columns in rows."""
+    d = len(prior.mean)
+    at_zero = prior.log_density(prior.mean[None]).sum()
+
+    def log_density(value: Any, _: Any) -> Any:
+        spreads = (value**2 / prior.unit).sum(axis=-2) / (2 * prior.rate)
+        return at_zero - ((prior.shape + d / 2) * pt.log1p(spreads)).sum(axis=-1)
+
+    def random(_: Array, rng: Rng, size: Any) -> Array:
+        lead = () if size is None else tuple(size)
+        return prior.map(lambda array: np.broadcast_to(array, (*lead, *array.shape))).sample(rng)
+
+    return pm.CustomDist(
+        name,
+        prior.mean,
+        logp=log_density,
+        random=random,
+        support_point=lambda *_: pt.as_tensor(block.guess[0]),
+        signature="(d,k)->(d,k)",
+        dims=block.dims,
+    )
 
 
 @_variable.register

@@ -86,7 +86,8 @@ class Selection:
             known = {
                 each: sign * v for each, v in values.items() if v is not None and v > -math.inf
             }
-            if known:
+            # The one candidate that has a figure has beaten nothing.
+            if len(known) > (key == "log_evidence" and len(values) > 1):
                 chosen[key] = max(known, key=known.__getitem__)
         return chosen
 

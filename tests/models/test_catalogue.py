@@ -10,6 +10,8 @@ from click.testing import CliRunner
 
 import emvb
 from emvb.cli import main
+from emvb.ppl.model import flat_log_density, uncompiled
+from emvb.priors.block import guesses
 from emvb.problem import Problem
 from experiments import catalogue
 
@@ -71,19 +73,16 @@ def test_monte_carlo_em_reaches_the_maximum(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@np.errstate(all="ignore")
 def test_the_gradient_is_the_slope_of_the_density(name):
     spec, frame, _ = case(name)
     problem, rng = Problem.of(spec, frame).for_sampling, np.random.default_rng(0)
     density = problem.density()
-    centre = density.coordinates(density.joint.prior_points(1, rng))[0] * 0.1
-    centre += (
-        0.9
-        * density.coordinates({n: emvb.priors.Point(b.guess) for n, b in density.blocks.items()})[0]
-    )
+    centre = density.coordinates(guesses(density.blocks))[0]
+    centre += 0.1 * density.steps(centre) * rng.normal(size=density.size)
     direction = rng.normal(size=density.size) * density.steps(centre)
-    with np.errstate(all="ignore"):
-        above, below = density(centre + np.outer([1e-5, -1e-5], direction))
-        slope = density.value_and_gradient(centre[None])[1][0] @ direction
+    above, below = density(centre + np.outer([1e-5, -1e-5], direction))
+    slope = density.value_and_gradient(centre[None])[1][0] @ direction
     assert (above - below) / 2e-5 == pytest.approx(slope, rel=1e-4)
 
 
@@ -127,3 +126,15 @@ def test_compare_writes_a_report_in_which_no_bound_passes_the_evidence(name, tmp
             if fit.objective.target == truth.target:
                 assert fit.elbo < truth.log_evidence + 4 * (truth.log_evidence_se + fit.elbo_se)
     assert "<svg" in comparison.save_report(tmp_path).read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", NAMES)
+@np.errstate(all="ignore")
+def test_the_pymc_model_has_the_same_density(name):
+    spec, frame, _ = case(name)
+    density = Problem.of(spec, frame).for_sampling.density()
+    centre = density.coordinates(guesses(density.blocks))[0]
+    u = centre + 0.1 * density.steps(centre) * np.random.default_rng(0).normal(size=density.size)
+    with uncompiled():
+        theirs = flat_log_density(emvb.to_pymc(spec, frame), density)(u)
+        assert theirs == pytest.approx(density(u[None])[0], rel=1e-8)
