@@ -52,10 +52,12 @@ def _rank(page: Page, source: str, rows: pd.DataFrame) -> None:
     lead = average(scores[whole[0]] - scores[whole[1]])
     first, second = (escaped(f"{model} by {method}") for model, method in whole[:2])
     size = f" at n = {rows['n'].max():,}" if "n" in rows else ""
+    verdict = f"which is {'beyond' if lead.exceeds() else 'not clear of'} Monte Carlo error"
+    verdict = verdict if lead.count > 1 else "in one replicate, which gives no Monte Carlo error"
     lacking = scores.shape[1] - len(whole)
     page.finding(
         f"""On {escaped(source)}{size}, {first} predicts best. Its lead over {second} is {lead} nats
-        an observation, which is {"beyond" if lead.exceeds() else "not clear of"} Monte Carlo error.
+        an observation, {verdict}.
         {f"Not ranked, for lack of scores: {lacking}." if lacking else ""}"""
     )
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from emvb.errors import InputError
 from emvb.progress import steps
 from emvb.runner.experiment import Cell, Grid
 from emvb.runner.fingerprint import Fingerprints, emvb_digest
@@ -38,8 +39,13 @@ def complete(
 ) -> Completed:
     prints, cells = Fingerprints(), grid.cells(seed)
     platform = emvb_digest(), sys.version_info[:2], *map(version, ("numpy", "scipy", "numba"))
-    code = prints.of((grid.function, platform)).hex()
-    keys = _keys(grid, cells, prints)
+    try:
+        code, keys = prints.of((grid.function, platform)).hex(), _keys(grid, cells, prints)
+    except RecursionError:
+        raise InputError(
+            f"{grid.name} uses an object that is too deeply nested to send to a worker; "
+            "make it inside the function"
+        ) from None
     known = store.finished(code)
     # Replicate by replicate, which mixes cheap cells with dear ones and keeps the bar honest.
     missing = [index for index, key in enumerate(keys) if key not in known]

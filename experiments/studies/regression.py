@@ -73,8 +73,8 @@ def report(page, errors, example):
     plain = errors[errors["way"] == squares]
     error = average(plain["error"])
     page.finding(
-        f"""Least squares {"follows" if error.value > 0.03 else "smooths"} the noise: its error is
-        {error} against a noise variance of 0.04, which it puts at
+        f"""Least squares {"fits" if error.value > 0.02 else "removes"} most of the noise: its error
+        is {error} against a noise variance of 0.04, which it puts at
         {average(plain["noise variance"])}."""
     )
 

@@ -1,5 +1,6 @@
 """Tables, pages and the index; what failures look like; and what is refused."""
 
+import functools
 import json
 import math
 import re
@@ -154,6 +155,7 @@ def cell(n):
         ({"n": [1], "quick": {"m": [1]}}, "no axis 'm'"),
         ({"n": range(10**12)}, "limit"),
         ({"n": {"lock": threading.Lock()}}, "cannot send"),
+        ({"n": {"deep": functools.reduce(lambda a, _: [a], range(5000), [])}}, "deeply nested"),
     ],
 )
 def test_a_bad_grid_is_refused(tmp_path, axes, message):

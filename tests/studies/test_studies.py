@@ -113,8 +113,10 @@ def test_ladder(study):
 def test_regression(study):
     results = study("regression")
     rows = results.tables["errors"]
-    # A fit through all the points is as far from the signal as the noise is.
-    assert rows.query("way == 'least squares'")["error"].mean() == pytest.approx(0.04, abs=0.005)
+    # Least squares is a projection: each part of the noise is either fitted or left over.
+    plain = rows.query("way == 'least squares'")[["error", "noise variance"]].mean()
+    assert plain.sum() == pytest.approx(0.04, abs=0.005)
+    assert plain["error"] > 2 * plain["noise variance"]
     means = rows.groupby(["signal", "way"])[["error", "kernels in use", "noise variance"]].mean()
     sparse, shared = (
         means.loc["flat in parts", w] for w in ("VB, one a weight", "EM, one precision")
