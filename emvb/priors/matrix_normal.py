@@ -14,7 +14,7 @@ from emvb.priors.normal import LOG_TWO_PI
 
 @dataclass(frozen=True, eq=False)
 class MatrixNormal(Distribution):
-    """B (p, d) given Σ, with Cov(B_ia, B_jb) = (gram⁻¹)_ij Σ_ab: a `ScaledNormal` with tied rows."""
+    """B (p, d) given Σ has Cov(B_ia, B_jb) = (gram⁻¹)_ij Σ_ab. Compare `ScaledNormal`."""
 
     mean: Array
     gram: Array

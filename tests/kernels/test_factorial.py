@@ -172,8 +172,9 @@ def test_a_warm_start_never_lowers_the_bound(step):
     assert (bounds[-1] > bounds[0]).all()
 
 
-def test_gibbs_averages_reach_the_exact_expectations():
-    potential = random_potential(5, 2, [3, 2], seed=4, strength=0.7)
+@pytest.mark.parametrize("chains", [3, 5])
+def test_gibbs_averages_reach_the_exact_expectations(chains):
+    potential = random_potential(chains, 2, [3, 2], seed=4, strength=0.7)
     found = gibbs.sample(potential, nothing(potential), 3000, np.random.default_rng(0))
     expected = every_path(potential)
     np.testing.assert_allclose(found.marginals, expected.marginals, atol=0.05)

@@ -184,17 +184,26 @@ def test_mean_field_is_below_structured_is_below_exact(seed):
     assert low < middle < high
 
 
-def test_draws_average_to_the_expected_complete_likelihood():
-    theta = random_theta(4, noise=1.0)
+@pytest.mark.parametrize("chains", [2, 4])
+def test_draws_average_to_the_expected_complete_likelihood(chains):
+    theta = random_theta(chains, noise=1.0)
     x = draw(theta, 4)[0]
     _, logs = log_joints(x, theta)
     assert bound(theta, x, Q(DRAWS, 1500)) == pytest.approx(softmax(logs) @ logs, abs=0.3)
 
 
-def test_every_elbo_is_below_the_evidence_and_in_order():
+def test_each_richer_family_raises_the_elbo_towards_the_evidence():
     x, model = draw(random_theta(2), 7)[0], emvb.FactorialHMM(2, prior=PRIOR)
-    elbos = [emvb.fit(model, x, name, seed=0).elbo for name in METHODS[:3:-1]]
-    assert (np.diff([*elbos, log_evidence(x, 2, 2, PRIOR)]) > -1e-4).all()
+    fits = [emvb.fit(model, x, "vb:mean-field", init=random_theta(2))]
+    for method in ("vb:structured", "vb"):
+        fits.append(emvb.fit(model, x, method, init=fits[-1]))
+    assert (np.diff([*(fit.elbo for fit in fits), log_evidence(x, 2, 2, PRIOR)]) > 0).all()
+
+
+def test_vb_leaves_a_needless_chain_idle():
+    x = draw(random_theta(2, d=3, noise=0.4, seed=3), 300)[0]
+    fit = emvb.fit(emvb.FactorialHMM(3), x, "vb", seed=0)
+    assert (fit.predict_proba(x).mean(axis=0).min(axis=1) < 0.01).sum() == 1
 
 
 def test_the_elbo_is_exact_when_the_states_are_known():
@@ -333,7 +342,7 @@ def test_mcem_reaches_the_maximum_likelihood():
 @pytest.mark.slow
 def test_the_evidence_counts_every_relabelling():
     x = draw(random_theta(2, noise=0.2, seed=4), 8, seed=1)[0]
-    found = emvb.evidence(emvb.FactorialHMM(2, prior=PRIOR), x, seed=0)
+    found = emvb.evidence(emvb.FactorialHMM(2, prior=PRIOR), x, seed=0, budget=3)
     error = found.log_evidence - log_evidence(x, 2, 2, PRIOR)
     assert abs(error) < 4 * found.log_evidence_se < 0.5
 

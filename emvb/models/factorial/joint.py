@@ -14,7 +14,7 @@ from emvb.families import gaussian_prior
 from emvb.graph import SKETCHED, Factor, Graph, Variable, each, neighbours
 from emvb.joint import Joint
 from emvb.kernels import chain
-from emvb.kernels.factorial import approximate
+from emvb.kernels.factorial import approximate, gibbs
 from emvb.kernels.linalg import diagonal, whiten
 from emvb.models.factorial import prior, starts, steps
 from emvb.models.factorial.design import Design
@@ -97,11 +97,14 @@ class FactorialJoint(Joint):
 
     def work(self, data: Data, q: Q = EXACT_Q) -> float:
         chains, k, d = self.design.chains, self.design.k, len(data.columns)
-        shared = len(data) * (100 + (d + chains * k) * (8 + d / 4))
+        shared = (len(data) + 20) * (100 + (d + chains * k) * (8 + d / 4))
         if q.family == EXACT:
             return shared + self.route(data).operations
-        sweep = len(data) * chains * k * (45 + chains * k / 4)
-        return shared + sweep * (1.5 * q.draws or approximate.WARM_SWEEPS)
+        sweep = chains * k * (3000 + len(data) * (45 + chains * k / 4))
+        if q.family != DRAWS:
+            return shared + sweep * approximate.WARM_SWEEPS
+        together = gibbs.count_groups(chains, k) == 1
+        return shared + 1.5 * sweep * (min(q.draws, 4) if together else q.draws)
 
     @property
     def scratch(self) -> int:
@@ -172,10 +175,13 @@ class FactorialJoint(Joint):
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
         rows = np.tensordot(data.frequencies(), self.marginals(fitted.centre, data), 1)
-        return [
-            f"state {j} of chain {m} explains only {rows[m, j]:.2g} row(s); look for an outlier, "
-            "or take fewer chains or states"
+        few = [
+            f"state {j} of chain {m} explains only {rows[m, j]:.2g} row(s)"
             for m, j in np.argwhere(rows < _FEW_ROWS)
+        ]
+        others = f", and {len(few) - 1} more state(s) have under {_FEW_ROWS:g}" * (len(few) > 1)
+        return [
+            f"{one}{others}; look for outliers, or take fewer chains or states" for one in few[:1]
         ]
 
     @cached_property

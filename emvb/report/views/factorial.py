@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -111,7 +112,7 @@ def _chains(axes: Axes, opening: _Opening) -> None:
     chances = opening.probabilities[:, :_MOST_CHAINS]
     steps, chains, k = chances.shape
     tops = np.concatenate([chances, chances[-1:]]).cumsum(axis=2)
-    style = {"step": "post", "linewidth": 0, "rasterized": True}
+    style: dict[str, Any] = {"step": "post", "linewidth": 0, "rasterized": True}
     for m in range(chains):
         for j, colour in reversed(list(enumerate(_colours(k)))):
             edge, label = m + 0.4 - 0.8 * tops[:, m, j], None if m else f"state {j}"
