@@ -36,7 +36,7 @@ def climb(ascent: Ascent, start: Beliefs, stopping: Stopping, work: float, rng: 
     draws, status, history = FIRST_DRAWS, MAX_ITER, list[tuple[int, float]]()
     window: list[tuple[Array, Array, Array]] = []
     counts = np.full((1, joint.k), np.nan)
-    while len(history) < stopping.max_iter and (work > 0 or window):
+    while len(history) < stopping.max_iter and work > 0:
         ascent = replace(ascent, q=Q(DRAWS, draws, int(rng.integers(2**62))))
         points = states.unpack(theta.repeat(REPLICATES, axis=0))
         expectation = ascent.e_step(points, memory)
@@ -64,7 +64,9 @@ def climb(ascent: Ascent, start: Beliefs, stopping: Stopping, work: float, rng: 
         if max(_HORIZON * rise, WINDOW * noise) < stopping.tol:
             theta, status = results.mean(axis=0)[None], CONVERGED
             break
-        draws *= 1 if rise > _CLIMBING * noise else 2
+        # Fewer than a window of the doubled draws could not be judged.
+        affordable = work > 2 * WINDOW * REPLICATES * ascent.work
+        draws *= 2 if rise <= _CLIMBING * noise and affordable else 1
     reason = states.diagnose(theta, counts)[0]
     unexplained = "the objective stopped being finite" if status == FAILED else ""
     found = Optimum(
