@@ -1,7 +1,6 @@
 """What a saved fit keeps of a user's PyMC model: names, shapes and labels, but no code."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +20,7 @@ from emvb.priors.part import Setting
 from emvb.priors.supports import Real
 from emvb.protocols import Fold, Span
 
-#: The block that stands for θ in a model all of whose variables are latent. It has no entries.
+#: The block that stands for θ in a model all of whose variables are latent. It has no freedom.
 NOTHING = "no parameters"
 
 
@@ -134,7 +133,7 @@ class DescribedJoint(Joint):
 
     @property
     def shown(self) -> list[str]:
-        return [n for n in super().shown if math.prod(self.quantities[n].support.shape)]
+        return [n for n in super().shown if n != NOTHING]
 
     def sample(
         self, points: Beliefs, lengths: Array, rng: Rng, like: Array | None = None

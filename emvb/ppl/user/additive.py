@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytensor.scalar as ps
 
+from emvb.ppl.user.tape.algebra import MatMul
 from emvb.ppl.user.tape.build import Tape, is_reduction, op_of
 from emvb.ppl.user.tape.indexing import Selection
 from emvb.ppl.user.tape.movement import Broadcast, Concatenate, Reshape, View
@@ -15,6 +16,9 @@ from emvb.ppl.user.variables import Part, Term, Variable
 
 #: (node, weight) stands for Σ weight × node, over the shape that the two broadcast to.
 type Weighted = tuple[Node, Node]
+
+#: A matrix product, such as a table of transition counts, is written out up to this many terms.
+_MOST_PRODUCTS = 2**22
 
 
 def summands(tape: Tape, root: Node, varying: Collection[Node]) -> Iterator[Weighted]:
@@ -62,6 +66,11 @@ def _opened(
                 return [(each, weight, each.shape) for each in inputs]
             weights = (Selection.of(tape, shape, window).take(whole) for window in windows)
             return [(each, own, each.shape) for each, own in zip(inputs, weights, strict=True)]
+        case MatMul() if node.size * first.shape[-1] <= _MOST_PRODUCTS and all(
+            x in varying for x in inputs
+        ):
+            products = tape.products(*inputs)
+            return [(products, tape.pad(weight, node.ndim + 1, node.ndim - 1), products.shape)]
         case Check() if not first.is_all(0):
             guard = tape.check(tape.constant(0.0, node.ndim), inputs[1])
             return [(first, weight, shape), (guard, tape.constant(1.0, node.ndim), guard.shape)]
@@ -105,12 +114,16 @@ def with_labels(tape: Tape, terms: list[Term]) -> tuple[list[Term], list[Variabl
     replaced = []
     for term in terms:
         nodes, chosen = ancestry([term.node]), {}
-        sums = [node for node in nodes if is_reduction(node, "logsumexp") and term.part is Part.DATA]
+        sums = [
+            node for node in nodes if is_reduction(node, "logsumexp") and term.part is Part.DATA
+        ]
         varying = descendants(nodes, sums)
         parts = list(summands(tape, term.node, varying)) if sums else []
         others = set(ancestry(each for node, _ in parts for each in node.inputs))
         for node, weight in parts:
-            is_plain = node in sums and weight.is_all(1) and len(node.step.axes) == 1  # type: ignore[union-attr]
+            is_plain = (
+                node in sums and node.size > 1 and weight.is_all(1) and len(node.step.axes) == 1
+            )  # type: ignore[union-attr]
             if is_plain and node not in others and sum(each is node for each, _ in parts) == 1:
                 suffix = f"_{len(chosen)}" if chosen else ""
                 label, chosen[node] = _labelled(tape, node, f"{term.name}_component{suffix}")

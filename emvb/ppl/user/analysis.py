@@ -15,7 +15,7 @@ from emvb.ppl.user.chains import Chains
 from emvb.ppl.user.coordinates import Coordinates
 from emvb.ppl.user.fields import LabelField, NodeField, field_for
 from emvb.ppl.user.integrating import Integration
-from emvb.ppl.user.labels import Axes, Labels, component_axes
+from emvb.ppl.user.labels import Labels
 from emvb.ppl.user.latents import Summaries
 from emvb.ppl.user.newton import Newton
 from emvb.ppl.user.observations import observations
@@ -26,13 +26,14 @@ from emvb.ppl.user.routing import Exact
 from emvb.ppl.user.scores import Theta
 from emvb.ppl.user.structure import Structure
 from emvb.ppl.user.summing import Summation
-from emvb.ppl.user.supports import Transformed
 from emvb.ppl.user.tape.program import Node, Program, ancestry
 from emvb.ppl.user.variables import Part, Sites, Variable
-from emvb.priors.supports import Real
+from emvb.priors.supports import Real, Simplex
 
 #: The most free coordinates of θ, and the most colours for which an approximate E-step is offered.
 MOST_COORDINATES, _MOST_COLOURS = 2000, 2000
+#: A run has collapsed if Q is this much more sharply curved than at the start.
+COLLAPSED = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,9 @@ class Analysis:
         initial = [each.initial[None, None] for each in reading.parameters]
         nearby = coordinates.theta(coordinates.of(initial) + 0.3 * rng.standard_normal(size))
         sites = Sites(reading.latents)
-        checks.confirm_density(reading, [(nearby, sites.random(1, rng)), (initial, sites.initial[None, None])])
+        checks.confirm_density(
+            reading, [(nearby, sites.random(1, rng)), (initial, sites.initial[None, None])]
+        )
 
         reading = reading if reading.latents else _with_components(reading)
         (structure, whole), prior = _structure(reading, coordinates), Prior(reading, coordinates)
@@ -80,13 +83,21 @@ class Analysis:
         if first is None:
             raise checks.impossible_data(reading, initial, rng)
         found = cls(reading, coordinates, prior, structure, route, exact, first, count)
-        return found._with_tested_integration() if isinstance(exact, Integration) else found
+        if isinstance(exact, Integration):
+            return found._with_tested_integration()
+        # Without continuous latent variables, nothing but a collapse makes Q so sharp.
+        ceiling = (
+            COLLAPSED * count * np.maximum(first.information, 1) if sites.radices.all() else np.inf
+        )
+        return replace(found, pilot=replace(first, newton=replace(first.newton, ceiling=ceiling)))
 
     def _with_tested_integration(self) -> "Analysis":
         """Where the data put θ, and with its variances larger, which is harder to integrate."""
         assert isinstance(self.exact, Integration)
         centre, exact = self.pilot.centre, self.exact
-        theta = self.coordinates.theta(np.stack([centre, centre + 0.5 * ~self.coordinates.straight]))
+        theta = self.coordinates.theta(
+            np.stack([centre, centre + 0.5 * ~self.coordinates.straight])
+        )
         if exact.rule is None:
             if exact.is_quadratic(theta, np.random.default_rng(0)):
                 return self
@@ -94,7 +105,11 @@ class Analysis:
         elif accurate := routing.accurate(exact, theta):
             route = routing.costed(self.route, accurate, self.centre)
             nodes = f"{exact.buckets.count:,} × {accurate.settings:,} nodes"
-            return replace(self, route=replace(route, formula=nodes), exact=accurate if route.affordable else None)
+            return replace(
+                self,
+                route=replace(route, formula=nodes),
+                exact=accurate if route.affordable else None,
+            )
         else:
             obstacle = "finer and finer grids did not agree on their values"
         return replace(self, route=routing.closed(self.route, obstacle), exact=None)
@@ -150,42 +165,32 @@ class Analysis:
         priors = self.prior.functions([each.name for each in self.reading.parameters])
         if not priors:
             return newton
-        return newton.joined(Newton.around(self.coordinates.objective(*priors), self.pilot.centre, newton.units, rng))
+        return newton.joined(
+            Newton.around(self.coordinates.objective(*priors), self.pilot.centre, newton.units, rng)
+        )
 
     @cached_property
     def labels(self) -> list[Labels]:
         return Labels.among(self.sites, self.reading.terms)
 
     @cached_property
-    def axes(self) -> Axes | None:
-        """The axes of θ whose permutation, with that of the first labels, changes no likelihood."""
-        if not (self.exact and self.labels):
-            return None
-        k, parameters = self.labels[0].k, self.reading.parameters
-        movable = [
-            tuple(axis for axis, length in enumerate(each.node.shape) if length == k)
-            if not isinstance(each.support, Transformed)
-            else tuple(axis for axis, length in enumerate(each.node.shape[:-1]) if length == k)
-            for each in parameters
-        ]
-        theta = self.coordinates.theta(self.nearby(1, 0.5, np.random.default_rng(0)))
-        prior = self.prior.density([each.name for each in parameters])
-        found = component_axes(k, theta, movable, [partial(routing.log_likelihood, self.exact), prior.value])
-        is_felt = found and any(own for own, v in zip(found, parameters, strict=True) if v in self.felt)
-        return found if is_felt else None
-
-    @cached_property
     def notes(self) -> tuple[str, ...]:
         """What the reading decided, and whether Potentials leave p(z | θ) unnormalised."""
         reading, notes = self.reading, list(self.reading.notes)
         terms = [term for term in reading.terms if term.part is Part.LATENT]
-        names = [t.name for t in terms if t.name in (p.name for p in reading.source.model.potentials)]
+        names = [
+            t.name for t in terms if t.name in (p.name for p in reading.source.model.potentials)
+        ]
         if names and reading.source.model.observed_RVs:
             structure = Structure.of(reading.tape, self.structure.parameters, self.sites, terms)
             summed = Summation.of(structure) if isinstance(self.exact, Summation) else None
             mass = summed.infer(self.centre)[0][0] if summed else np.nan
             if not abs(mass) < 1e-6:
-                total = f"a total of e^{mass:.6g} at the start" if summed else "a total that may not be 1"
+                total = (
+                    f"a total of e^{mass:.6g} at the start"
+                    if summed
+                    else "a total that may not be 1"
+                )
                 notes.append(
                     f"the Potential {names[0]} gives the latent variables' distribution {total}; "
                     "every figure is for the density as it is written"
@@ -212,8 +217,11 @@ def _with_parameters(reading: Reading) -> Reading:
     """With something to stand for θ, if every variable is latent."""
     if reading.parameters:
         return reading
-    node = Node((0,), "f")
-    return replace(reading, parameters=[Variable(NOTHING, (NOTHING + " entry",), node, node, np.empty(0), Real((0,)))])
+    node = Node((1,), "f")
+    return replace(
+        reading,
+        parameters=[Variable(NOTHING, ("no dimension",), node, node, np.ones(1), Simplex((1,)))],
+    )
 
 
 def _structure(reading: Reading, coordinates: Coordinates) -> tuple[Structure, list[Node]]:
@@ -224,7 +232,12 @@ def _structure(reading: Reading, coordinates: Coordinates) -> tuple[Structure, l
 
     def probe(count: int) -> list[Array]:
         # A transformed variable's coordinates are free, but too large a sum would not round to 0.
-        own = [Coordinates([Real(v.node.shape)]).anywhere(count, rng, 12 if v.value is v.node else 1)[0] for v in continuous]
+        own = [
+            Coordinates([Real(v.node.shape)]).anywhere(count, rng, 12 if v.value is v.node else 1)[
+                0
+            ]
+            for v in continuous
+        ]
         return coordinates.anywhere(count, rng) + own
 
     inputs = parameters + [each.node for each in continuous]

@@ -39,7 +39,9 @@ class Conditionals:
             values = np.arange(self.structure.sites.radices[sites[0]])[None, :, None, None]
         trials = z[:, None].repeat(values.shape[1], axis=1)
         trials[..., sites] = values
-        table, _ = self.structure.scores.table(theta, trials.reshape(len(z), -1, z.shape[2]), buckets)
+        table, _ = self.structure.scores.table(
+            theta, trials.reshape(len(z), -1, z.shape[2]), buckets
+        )
         return table[..., : len(sites)].reshape(*trials.shape[:3], -1)
 
 
@@ -96,4 +98,6 @@ class Chains(Conditionals):
         memory[:], drawn = state.reshape(memory.shape), np.concatenate(kept, axis=1)
         table, run = structure.scores.table(theta, drawn, structure.together)
         weights = np.full(table.shape, 1 / drawn.shape[1])
-        return table[..., 0].mean(axis=1), Expected(structure.scores, structure.together, drawn, weights, run)
+        return table[..., 0].mean(axis=1), Expected(
+            structure.scores, structure.together, drawn, weights, run
+        )

@@ -57,16 +57,30 @@ def confirm_density(reading: Reading, points: Sequence[tuple[Theta, Array]]) -> 
             accept_inplace=True,
         )
         for theta, z in points:
-            found = [expand(x, n.shape)[0, 0] for n, x in zip(nodes, program(*theta, *sites.inputs(z)), strict=True)]
+            found = [
+                expand(x, n.shape)[0, 0]
+                for n, x in zip(nodes, program(*theta, *sites.inputs(z)), strict=True)
+            ]
             try:
                 expected = theirs(*map(np.array, found[: len(values)]))
-            except (ParameterValueError, IndexError, np.linalg.LinAlgError):
+            except (ParameterValueError, np.linalg.LinAlgError):
                 continue
-            for name, ours, own in zip(source.densities, found[len(values) :], expected, strict=True):
+            except (ValueError, IndexError) as error:
+                cause = str(error).partition("\n")[0]
+                raise InputError(
+                    f"PyMC cannot evaluate the model's log-density: {cause}"
+                ) from error
+            for name, ours, own in zip(
+                source.densities, found[len(values) :], expected, strict=True
+            ):
                 # Far in a tail, PyMC's graph rounds unless it is compiled.
                 is_far = (ours < -20) & ~(own > -20)
-                is_same = ours.shape == own.shape and np.isclose(ours, own, 1e-5, 1e-5, equal_nan=True)
-                if not (is_same | (is_far & ~np.isclose(ours / own, 0)) | (is_far & np.isinf(own))).all():
+                is_same = ours.shape == own.shape and np.isclose(
+                    ours, own, 1e-5, 1e-5, equal_nan=True
+                )
+                if not (
+                    is_same | (is_far & ~np.isclose(ours / own, 0)) | (is_far & np.isinf(own))
+                ).all():
                     raise InputError(f"cannot use {name}: emvb does not reproduce its log-density")
 
 
@@ -97,7 +111,9 @@ def is_confirmed(structure: Structure, whole: Sequence[Node], theta: Theta, rng:
 def impossible_data(reading: Reading, theta: Theta, rng: Rng) -> InputError:
     """For a model whose likelihood is 0 wherever it was tried, an error that says where."""
     sites, terms = Sites(reading.latents), [t for t in reading.terms if t.part is not Part.PRIOR]
-    program = Program([*(each.node for each in reading.parameters), *sites.nodes], [t.node for t in terms])
+    program = Program(
+        [*(each.node for each in reading.parameters), *sites.nodes], [t.node for t in terms]
+    )
     values = program(*theta, *sites.inputs(sites.random(32, rng)))
     for term, value in zip(terms, values, strict=True):
         never = np.broadcast_to(~np.isfinite(value).any(axis=(0, 1)), term.node.shape)

@@ -38,7 +38,9 @@ class Coordinates:
 
     def theta(self, u: Array) -> list[Array]:
         return [
-            self.held[i].repeat(len(u), axis=0)[:, None] if i in self.held else s.constrain(u[:, own])[:, None]
+            self.held[i].repeat(len(u), axis=0)[:, None]
+            if i in self.held
+            else s.constrain(u[:, own])[:, None]
             for i, (s, own) in enumerate(zip(self.supports, self.slots, strict=True))
         ]
 

@@ -78,7 +78,9 @@ class LabelField:
         structure, count = self.structure, self.structure.sites.count
         members = np.full((len(self._sizes), structure.apart.width), count)
         scopes = [*structure.scopes, np.arange(count)[:, None]]
-        for scope, owners in zip(scopes, [*structure.apart.owners, structure.apart.of_sites], strict=True):
+        for scope, owners in zip(
+            scopes, [*structure.apart.owners, structure.apart.of_sites], strict=True
+        ):
             rows, columns = np.nonzero(scope >= 0)
             members[structure.colours[scope[rows, columns]], owners[rows]] = scope[rows, columns]
         return members
@@ -102,7 +104,9 @@ class LabelField:
                 totals = np.zeros((len(table) * size, structure.sites.count + 1))
                 accumulate(totals, self._members[[colour]], by_state.reshape(len(totals), -1))
                 own = np.flatnonzero(structure.colours == colour)
-                chances[:, :size, own] = softmax(totals.reshape(len(table), size, -1)[..., own], axis=1)
+                chances[:, :size, own] = softmax(
+                    totals.reshape(len(table), size, -1)[..., own], axis=1
+                )
                 factors[colour] = self._factor(chances, colour)
             weights, before = math.prod(factors), bound
             bound = (weights * table).sum(axis=(1, 2)) + entr(chances).sum(axis=(1, 2))
@@ -150,7 +154,9 @@ class NodeField:
 
     @property
     def passes(self) -> float:
-        labelled = (self.structure.colours.max() + 1 - self._colour_count) * self._radices.max(initial=0)
+        labelled = (self.structure.colours.max() + 1 - self._colour_count) * self._radices.max(
+            initial=0
+        )
         return self.settings * (45.0 * bool(self._continuous) + labelled)
 
     @property
@@ -161,7 +167,9 @@ class NodeField:
     def _design(self) -> tuple[Array, Array, Array]:
         """Normal nodes (settings, continuous sites), uniform ones for the labels, and weights."""
         count, size, rng = self._colour_count, self.settings, np.random.default_rng(0)
-        strata = np.broadcast_to((np.arange(size)[:, None] + 0.5) / size, (size, len(self._radices)))
+        strata = np.broadcast_to(
+            (np.arange(size)[:, None] + 0.5) / size, (size, len(self._radices))
+        )
         if self._is_grid:
             nodes, masses = roots_hermitenorm(_ORDERS[count])
             chosen = np.array(list(product(range(len(nodes)), repeat=count)))
@@ -182,7 +190,11 @@ class NodeField:
 
     def _objective(self, theta: Theta, gaussians: Array, chances: Array) -> tuple[float, Array]:
         """For one member, E ln p + Σ ln sd, and its gradient."""
-        scores, buckets, (normals, _, weights) = self.structure.scores, self.structure.together, self._design
+        scores, buckets, (normals, _, weights) = (
+            self.structure.scores,
+            self.structure.together,
+            self._design,
+        )
         value, gradient = gaussians[1].sum(), np.zeros_like(gaussians)
         for own, run in scores.passes(theta, self._sites(gaussians[None], chances)):
             value += scores.tally(run, buckets, (1, own.stop - own.start))[0, :, 0] @ weights[own]
@@ -193,7 +205,10 @@ class NodeField:
 
     def _fit_gaussians(self, theta: Theta, gaussians: Array, chances: Array) -> Array:
         if np.isnan(gaussians).any():
-            gaussians = np.stack([self.structure.sites.initial[: self._continuous]] * 2) * [[1], [0]]
+            gaussians = np.stack([self.structure.sites.initial[: self._continuous]] * 2) * [
+                [1],
+                [0],
+            ]
             # At the optimum sd² = 1 / E curvature. That finds the scale, whatever the units.
             for _ in range(8):
                 ratios = 1 - self._objective(theta, gaussians, chances)[1][1]
@@ -205,7 +220,9 @@ class NodeField:
             return -value, -(scale * gradient).ravel()
 
         options = {"maxiter": 300, "ftol": 1e-14, "gtol": 1e-5}
-        found = minimize(loss, np.zeros(gaussians.size), jac=True, method="L-BFGS-B", options=options)
+        found = minimize(
+            loss, np.zeros(gaussians.size), jac=True, method="L-BFGS-B", options=options
+        )
         return gaussians + scale * found.x.reshape(2, -1)
 
     def infer(self, theta: Theta, memory: Array) -> tuple[Array, Expected]:
@@ -221,13 +238,25 @@ class NodeField:
                 scores = weights @ self._conditionals.scores(theta, z, sites, buckets)
                 own = softmax(scores, axis=1)
                 chances[:, : own.shape[1], sites - count] = own
-                drawn = (own.cumsum(axis=1)[:, None] < self._design[1][:, None, sites - count]).sum(axis=2)
+                drawn = (own.cumsum(axis=1)[:, None] < self._design[1][:, None, sites - count]).sum(
+                    axis=2
+                )
                 z[..., sites] = np.minimum(drawn, own.shape[1] - 1)
         table, run = structure.scores.table(theta, z, structure.together)
         entropy = (gaussians[:, 1] + math.log(2 * math.pi * math.e) / 2).sum(axis=1)
-        memory[:] = np.concatenate([gaussians.reshape(batch, -1), chances.reshape(batch, -1)], axis=1)
-        q = Expected(structure.scores, structure.together, z, weights[:, None] + 0 * np.sign(table), run)
+        memory[:] = np.concatenate(
+            [gaussians.reshape(batch, -1), chances.reshape(batch, -1)], axis=1
+        )
+        q = Expected(
+            structure.scores, structure.together, z, weights[:, None] + 0 * np.sign(table), run
+        )
         return table[..., 0] @ weights + entropy + entr(chances).sum(axis=(1, 2)), q
+
+    def error(self, theta: Theta, memory: Array) -> float:
+        """The standard error of one member's bound, as if its draws were independent."""
+        z = self.infer(theta, memory)[1].z
+        values = self.structure.scores.table(theta, z, self.structure.together)[0][0, :, 0]
+        return float(values.std(ddof=1) / math.sqrt(len(values)))
 
     @cached_property
     def _conditionals(self) -> Conditionals:

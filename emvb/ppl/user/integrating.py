@@ -109,7 +109,9 @@ class Integration:
         A block that lacks a colour sees each of its own combinations several times.
         """
         colours, sizes = self._colours
-        states = np.array(list(product(*map(range, sizes))), dtype=int).reshape(math.prod(sizes), -1)
+        states = np.array(list(product(*map(range, sizes))), dtype=int).reshape(
+            math.prod(sizes), -1
+        )
         blocks = self.structure.blocks[len(self._cells[0]) :]
         own = np.bincount(blocks, np.log(sizes)[colours] if sizes else None, self.buckets.count)
         return states[:, colours], own - math.log(len(states))
@@ -125,7 +127,8 @@ class Integration:
         held, combinations = self.settings * self.dimension, math.prod(self._colours[1])
         return (
             combinations <= _MOST_COMBINATIONS
-            and max(held * self.buckets.count, self.settings * self.structure.sites.count) <= _MOST_HELD
+            and max(held * self.buckets.count, self.settings * self.structure.sites.count)
+            <= _MOST_HELD
             and self.settings * self.scores.elements <= MOST_CELLS
         )
 
@@ -187,12 +190,21 @@ class Integration:
             lengths = np.sqrt((steps * steps).sum(axis=-1))
             centres, best = centres + rose[..., None] * move, np.where(rose, heights, best)
             roots = np.where(rose[..., None, None], _times(roots, factors.mT), roots)
-            sizes = sizes - np.where(is_peaked, log_dets / 2, -rose.astype(float) * d * math.log(_blind(self.rule)))
-            steps *= np.where(is_peaked, np.minimum(1, reach / lengths), bool(self.rule) / lengths)[..., None]
+            sizes = sizes - np.where(
+                is_peaked, log_dets / 2, -rose.astype(float) * d * math.log(_blind(self.rule))
+            )
+            steps *= np.where(is_peaked, np.minimum(1, reach / lengths), bool(self.rule) / lengths)[
+                ..., None
+            ]
             newton = _times(np.nan_to_num(steps)[..., None, :], roots.mT)[..., 0, :]
-            move, reach = np.where(rose[..., None], newton, move / 4), reach * np.where(rose, 2, 0.25)
+            move, reach = (
+                np.where(rose[..., None], newton, move / 4),
+                reach * np.where(rose, 2, 0.25),
+            )
             scales = np.abs(np.log(np.einsum("...ii->...i", factors))).max(axis=-1)
-            is_near = (lengths < 1e-2) & (scales < 0.1) if self.rule else (lengths < 1e3) & (scales < 7)
+            is_near = (
+                (lengths < 1e-2) & (scales < 0.1) if self.rule else (lengths < 1e3) & (scales < 7)
+            )
             is_done = (is_peaked & is_near) | (best < IMPOSSIBLE / 2)
             if is_done.all():
                 break
@@ -218,8 +230,12 @@ class Integration:
     def is_quadratic(self, theta: Theta, rng: Rng) -> bool:
         """Whether each block falls by |ε|² / 2 from its mode, near it and far from it."""
         centres, roots, _ = self._modes(theta)
-        nodes = rng.standard_normal((7, self.dimension)) * np.array([0, 1, 1, 3, 3, 30, 30])[:, None]
-        heights = self._heights(self.scores.table(theta, self._sites(centres, roots, nodes), self.buckets)[0])
+        nodes = (
+            rng.standard_normal((7, self.dimension)) * np.array([0, 1, 1, 3, 3, 30, 30])[:, None]
+        )
+        heights = self._heights(
+            self.scores.table(theta, self._sites(centres, roots, nodes), self.buckets)[0]
+        )
         falls = nodes**2 @ self._real.T / 2
         errors = np.abs(heights[:, :, :1] - heights - falls)
         return bool(((errors < 1e-5 * (1 + falls)) | (heights[:, :, :1] < IMPOSSIBLE / 2)).all())
@@ -227,7 +243,11 @@ class Integration:
     def finer(self) -> list["Integration"]:
         """The same blocks under each finer rule that fits."""
         rules = ladder(self.dimension) if self.rule else []
-        finer = (replace(self, rule=r) for r in rules if self.rule and len(r.nodes) > len(self.rule.nodes))
+        finer = (
+            replace(self, rule=r)
+            for r in rules
+            if self.rule and len(r.nodes) > len(self.rule.nodes)
+        )
         return [each for each in finer if each.fits]
 
 

@@ -1,25 +1,21 @@
-"""Discrete latent variables that sort the data into components: guesses at them, and symmetry."""
+"""Discrete latent variables that sort the data into components, and guesses at them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, product
 
 import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.kernels.clustering import partition
 from emvb.kernels.simd import padded
-from emvb.ppl.user.scores import Expected, Theta
+from emvb.ppl.user.scores import Expected
 from emvb.ppl.user.tape.reach import reaches
 from emvb.ppl.user.variables import Sites, Term
 
-#: The most states of a label, and the most choices of axes that are tried for a symmetry.
-MOST_COMPONENTS, _MOST_CHOICES = 50, 512
+#: The most states of a label.
+MOST_COMPONENTS = 50
 _MOST_FEATURES = 50
-
-#: For each parameter, the axes that run over the components.
-type Axes = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +44,15 @@ class Labels:
         places = np.full(self.sites.count + 1, -1)
         places[self.own] = np.arange(len(self.own))
         owners, values = dict[int, list[Array]](), dict[int, list[Array]]()
-        for term, reach in zip(observed, reaches([t.node for t in observed], self.sites.numbers), strict=True):
-            if reach is not None and reach.size and term.observed is not None and not term.observed.size % len(reach):
+        for term, reach in zip(
+            observed, reaches([t.node for t in observed], self.sites.numbers), strict=True
+        ):
+            if (
+                reach is not None
+                and reach.size
+                and term.observed is not None
+                and not term.observed.size % len(reach)
+            ):
                 rows = np.reshape(term.observed, (len(reach), -1)).astype(float)
                 owners.setdefault(rows.shape[1], []).append(places[reach].max(axis=1))
                 values.setdefault(rows.shape[1], []).append(rows)
@@ -93,40 +96,6 @@ class Labels:
         found = partition(padded(points), padded(weights, 0), uniforms, is_careful, 3 * is_careful)
         chosen = found[: len(self.own)] == np.arange(self.k)[:, None]
         # Where the components differ in kind, it matters which is which; most often they rise.
-        return chosen[rng.permutation(self.k) if turn % 4 == 3 else np.argsort(self.centres(chosen[None])[0])]
-
-
-def relabelled(theta: Theta, axes: Axes, order: Array) -> list[Array]:
-    """θ with its components in a new order."""
-    moved = []
-    for values, own in zip(theta, axes, strict=True):
-        for axis in own:
-            values = values.take(order, axis=2 + axis)  # noqa: PLW2901
-        moved.append(values)
-    return moved
-
-
-def component_axes(
-    k: int, theta: Theta, movable: Axes, functions: Sequence[Callable[[Theta], Array]]
-) -> Axes | None:
-    """Axes whose permutation leaves the likelihood at a generic θ as it is, if there are any.
-
-    Of several such choices, one that leaves the prior so too is taken, and then the largest. Two
-    permutations generate all the others. `functions` are the likelihood and the prior.
-    """
-    options = [[own for size in range(3) for own in combinations(axes, size)] for axes in movable]
-    if not 1 < np.prod(list(map(len, options)), dtype=float) <= _MOST_CHOICES:
-        options = [list(dict.fromkeys([(), own[:1], own[:2]])) for own in movable]
-        if not 1 < np.prod(list(map(len, options)), dtype=float) <= _MOST_CHOICES:
-            return None
-    choices = sorted(product(*options), key=lambda choice: -sum(map(len, choice)))[:-1]
-
-    def invariant(function: Callable[[Theta], Array], choices: list) -> list:
-        for order in (np.roll(np.arange(k), 1), np.array([1, 0, *range(2, k)])):
-            points = [theta, *(relabelled(theta, choice, order) for choice in choices)]
-            usual, *values = function(list(map(np.concatenate, zip(*points, strict=True))))
-            choices = [c for c, v in zip(choices, values, strict=True) if abs(v - usual) < 1e-11 * (10 + abs(usual))]
-        return choices
-
-    found = invariant(functions[0], choices)
-    return next(iter(invariant(functions[1], found) or found), None)
+        return chosen[
+            rng.permutation(self.k) if turn % 4 == 3 else np.argsort(self.centres(chosen[None])[0])
+        ]

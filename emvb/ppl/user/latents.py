@@ -35,7 +35,10 @@ class Summaries:
         for each in self.sites.variables:
             entries[each.name] = Entry(each.value.shape, each.dims)
             if _has_chances(each):
-                shape, dims = (*each.node.shape, len(each.states)), (*each.dims, f"{each.name}_state")
+                shape, dims = (
+                    (*each.node.shape, len(each.states)),
+                    (*each.dims, f"{each.name}_state"),
+                )
                 entries[f"{each.name}_probabilities"] = Entry(shape, dims)
         return entries
 
@@ -52,20 +55,29 @@ class Summaries:
         """For each element of each value, a site whose weights apply to it."""
         found = reaches([each.value for each in self.sites.variables], self.sites.numbers)
         return [
-            np.full(v.value.size, own.start) if reach is None else np.maximum(reach.max(axis=1), own.start)
+            np.full(v.value.size, own.start)
+            if reach is None
+            else np.maximum(reach.max(axis=1), own.start)
             for v, reach, own in zip(self.sites.variables, found, self.sites.slices, strict=True)
         ]
 
     def _moments(self, q: Expected) -> Iterator[tuple[Array, Array]]:
         """(batch, entries) means and variances."""
         values = self._program(*self.sites.inputs(q.z))
-        for variable, stored, owners in zip(self.sites.variables, values, self._owners, strict=True):
-            x, weights = expand(stored, variable.value.shape).reshape(*stored.shape[:2], -1), q.site_weights(owners)
+        for variable, stored, owners in zip(
+            self.sites.variables, values, self._owners, strict=True
+        ):
+            x, weights = (
+                expand(stored, variable.value.shape).reshape(*stored.shape[:2], -1),
+                q.site_weights(owners),
+            )
             x = np.where(weights > 0, x, 0)
             mean = (weights * x).sum(axis=1)
             yield mean, (weights * (x - mean[:, None]) ** 2).sum(axis=1)
             if _has_chances(variable):
-                each = np.stack([(weights * (x == state)).sum(axis=1) for state in variable.states], -1)
+                each = np.stack(
+                    [(weights * (x == state)).sum(axis=1) for state in variable.states], -1
+                )
                 yield (each := each.reshape(len(x), -1)), each * (1 - each).clip(0)
 
     def pooled(self, qs: Iterable[Expected]) -> dict[str, Moments]:
@@ -81,6 +93,8 @@ class Summaries:
             sums, count = list(map(np.add, sums, own)) if sums else own, count + len(q.weights)
         shifts = [each / count for each in sums]
         return {
-            name: Moments((origin + shift)[None, :, None], (square - shift**2).clip(0)[None, :, None, None])
+            name: Moments(
+                (origin + shift)[None, :, None], (square - shift**2).clip(0)[None, :, None, None]
+            )
             for name, origin, (shift, square) in zip(self.entries, origins, shifts, strict=True)
         }

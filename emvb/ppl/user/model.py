@@ -21,7 +21,8 @@ from emvb.models.described import Described, Description, Entry, description_key
 from emvb.ppl.user.analysis import Analysis
 from emvb.ppl.user.joint import UserJoint
 from emvb.ppl.user.observations import Unit, observations
-from emvb.ppl.user.reading import Source, read
+from emvb.ppl.user.reading import MISSING, Source, read
+from emvb.ppl.user.symmetry import Symmetry
 from emvb.ppl.user.variables import Part
 from emvb.priors.part import Setting
 
@@ -32,18 +33,20 @@ _ROLES = ("prior", "likelihood")
 class Analyses:
     """A model's analysis, and that of the same with its continuous latent variables among θ."""
 
-    plain: Analysis
+    plain: Symmetry
     states: Mapping[str, Any]
 
     @cached_property
     @numerics()
-    def lifted(self) -> Analysis | None:
-        reading = self.plain.reading
+    def lifted(self) -> Symmetry | None:
+        reading = self.plain.analysis.reading
         discrete = [v.name for v in reading.latents if v.states and v.name in reading.source.values]
         parts = {term.name: term.part for term in reading.terms}
-        roles = {p.name: _ROLES[parts[p.name] is not Part.PRIOR] for p in reading.source.model.potentials}
+        roles = {
+            p.name: _ROLES[parts[p.name] is not Part.PRIOR] for p in reading.source.model.potentials
+        }
         try:
-            return Analysis.of(read(reading.source, discrete, self.states, roles))
+            return Symmetry(Analysis.of(read(reading.source, discrete, self.states, roles)))
         except InputError:  # They are too many, or they depend on the discrete ones.
             return None
 
@@ -60,37 +63,40 @@ class UserModel(Described):
 
     @property
     def pymc_model(self) -> pm.Model:
-        return self.analyses.plain.reading.source.model
+        return self.analyses.plain.analysis.reading.source.model
 
     def read(self, source: Any, columns: Sequence[str] | None = None, **roles: Any) -> Data:
         given = {"data": source, "columns": columns, **roles}
         if unwanted := [name for name, value in given.items() if value is not None]:
             raise InputError(f"a PyMC model holds its own data, so it takes no `{unwanted[0]}`")
-        analysis = self.analyses.plain
+        analysis = self.analyses.plain.analysis
         return replace(observations(analysis.reading), notes=analysis.notes)
 
     def condense(self, data: Data) -> Data:
         return Unit(np.zeros((1, 1)), ("all the data",), count=data.n)
 
     def lifts(self, summable: bool) -> bool:
-        analysis = self.analyses.plain
+        analysis = self.analyses.plain.analysis
         is_needed = not (summable and len(analysis.pilot.centre))
         return is_needed and not analysis.sites.radices.all() and self.analyses.lifted is not None
 
     def assemble(self, setting: Setting) -> Joint:
-        analysis = self.analyses.lifted if setting.lifted else self.analyses.plain
-        assert analysis
-        description = _description(analysis)
+        symmetry = self.analyses.lifted if setting.lifted else self.analyses.plain
+        assert symmetry
+        description = _description(symmetry.analysis)
         extras = {description_key(setting.lifted): description.encode()}
         setting = replace(setting, profile=replace(setting.profile, extras=extras))
-        k = analysis.labels[0].k if analysis.axes else 1
-        return UserJoint(k=k, description=description, analysis=analysis).bind(setting)
+        return UserJoint(k=symmetry.k, description=description, symmetry=symmetry).bind(setting)
 
 
 def _description(analysis: Analysis) -> Description:
     reading, source = analysis.reading, analysis.reading.source
-    blocks = {v.name: Entry(v.node.shape, v.dims, v.support.size) for v in reading.parameters if v.support}
-    derived = {n: Entry(node.shape, source.dims(n, node.ndim)) for n, node in reading.derived.items()}
+    blocks = {
+        v.name: Entry(v.node.shape, v.dims, v.support.size) for v in reading.parameters if v.support
+    }
+    derived = {
+        n: Entry(node.shape, source.dims(n, node.ndim)) for n, node in reading.derived.items()
+    }
     kept, coords = analysis.summaries.entries, dict[str, Any](analysis.summaries.coords)
     for entry in (blocks | derived | kept).values():
         for dim, length in zip(entry.dims, entry.shape, strict=True):
@@ -101,7 +107,11 @@ def _description(analysis: Analysis) -> Description:
 
 def _label(value: Any) -> Any:
     """A coordinate as a number or as text."""
-    plain = value.item() if isinstance(value, np.number | np.bool_) and value.dtype.kind != "m" else value
+    plain = (
+        value.item()
+        if isinstance(value, np.number | np.bool_) and value.dtype.kind != "m"
+        else value
+    )
     return plain if isinstance(plain, int | float) else str(plain)
 
 
@@ -128,10 +138,17 @@ def from_pymc(
         raise InputError(f"from_pymc needs a pm.Model, not a {type(model).__name__}")
     if not model.free_RVs:
         raise InputError("the PyMC model has no free variables, so there is nothing to learn")
-    listed = latent if isinstance(latent, Sequence | set | None) and not isinstance(latent, str) else [latent]
+    listed = (
+        latent
+        if isinstance(latent, Sequence | set | None) and not isinstance(latent, str)
+        else [latent]
+    )
     names = [str(getattr(each, "name", each)) for each in listed or ()]
     free = [each.name for each in model.free_RVs]
-    potentials, states = (dict(require_named(*p)) for p in [("potentials", potentials or {}), ("states", states or {})])
+    potentials, states = (
+        dict(require_named(*p))
+        for p in [("potentials", potentials or {}), ("states", states or {})]
+    )
     for name in names:
         if name not in free:
             is_other = name in model.named_vars
@@ -147,10 +164,9 @@ def from_pymc(
             raise InputError(f"`states` names {name!r}, which is not a discrete latent variable")
     with numerics():
         source = Source.of(model)
-        # PyMC makes a variable of the cells that are missing from an observed one.
-        names = [name for name in free if name in names or name.endswith("_unobserved")]
+        names = [name for name in source.values if name in names or name.endswith(MISSING)]
         analysis = Analysis.of(read(source, names, states, potentials))
-    return UserModel(names, Analyses(analysis, states), fixed=fixed or {})
+    return UserModel(names, Analyses(Symmetry(analysis), states), fixed=fixed or {})
 
 
 def from_file(reference: str, latent: Any = (), **options: Any) -> UserModel:

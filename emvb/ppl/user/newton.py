@@ -5,7 +5,7 @@ coordinate of every block at once then gives a column of each.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _NUDGE = 1e-6
 _SURE, _NEGLIGIBLE = 1e-8, 1e-14
 #: The most units that a first step may go. Each full step doubles it.
 _REACH = 2.0
+#: A run that has not yet found a way up may try this many more, ever shorter, steps.
+_RETREATS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +30,20 @@ class Newton:
     Attributes:
         units: (size,) a large change in each coordinate.
         cells: Each coordinate's block of the Hessian, and its place in that.
+        ceiling: A run stays where it is once its curvature along any coordinate passes this.
     """
 
     units: Array
     cells: tuple[Array, Array]
+    ceiling: Array | float = np.inf
 
     @classmethod
     def around(cls, objective: Objective, centre: Array, units: Array, rng: Rng) -> "Newton":
         """Find the blocks near a point. A wrong guess would only slow the steps down."""
         size = len(centre)
-        points = centre + units * (0.1 * rng.standard_normal(size) + 0.1 * np.eye(size + 1, size, -1))
+        points = centre + units * (
+            0.1 * rng.standard_normal(size) + 0.1 * np.eye(size + 1, size, -1)
+        )
         slopes = objective(points, np.zeros(size + 1, dtype=int))[1]
         changed = ~(np.abs(slopes[1:] - slopes[0]) <= 1e-11 * np.abs(slopes[0]))
         blocks = connected(size, [np.argwhere(changed)])
@@ -45,9 +51,11 @@ class Newton:
 
     def joined(self, other: "Newton") -> "Newton":
         """With blocks that hold those of both."""
-        own = [np.unique(each.cells[0], return_index=True)[1][each.cells[0]] for each in (self, other)]
+        own = [
+            np.unique(each.cells[0], return_index=True)[1][each.cells[0]] for each in (self, other)
+        ]
         blocks = connected(len(self.units), [np.column_stack([np.arange(len(self.units)), *own])])
-        return Newton(self.units, (blocks, places(blocks)))
+        return replace(self, cells=(blocks, places(blocks)))
 
     def curvature(self, objective: Objective, u: Array, runs: Array) -> tuple[Array, Array, Array]:
         """The value, the gradient, and minus the Hessian (runs, blocks, d, d), in `units`."""
@@ -56,7 +64,10 @@ class Newton:
         points = np.where(own == np.arange(-1, depth)[:, None], moved[:, None], u[:, None])
         values, slopes = objective(points.reshape(-1, u.shape[1]), runs.repeat(depth + 1))
         slopes = slopes.reshape(points.shape) * self.units
-        nudges, bends = np.ones((len(u), blocks.max() + 1, depth)), np.zeros((len(u), blocks.max() + 1, depth, depth))
+        nudges, bends = (
+            np.ones((len(u), blocks.max() + 1, depth)),
+            np.zeros((len(u), blocks.max() + 1, depth, depth)),
+        )
         nudges[:, blocks, own] = (moved - u) / self.units
         bends[:, blocks, own] = (slopes[:, :1] - slopes[:, 1:]).mT
         bends = np.nan_to_num(bends / nudges[:, :, None], posinf=0, neginf=0)
@@ -84,17 +95,24 @@ class Newton:
         moves = np.where((along * moves > _NEGLIGIBLE) | (np.abs(moves) < 1e-3), moves, 0)
         return (axes @ moves[..., None])[:, *self.cells, 0], (along * moves).sum(axis=(1, 2)) / 2
 
-    def climb(self, objective: Objective, start: Array, limit: int = 30) -> Array:
-        """The maximum from each start, or the highest point after so many steps."""
+    def climb(self, objective: Objective, start: Array, limit: int, roughly: bool = True) -> Array:
+        """The maximum from each start, or the highest point after so many steps.
+
+        If only `roughly`, the last curvature serves for as long as the gains fall fast.
+        """
         u, runs = start.copy(), np.arange(len(start))
         value, slope, curvature = self.curvature(objective, u, runs)
         axes, sizes = self._directions(curvature)
         reach, promised = np.full(len(u), _REACH), np.full(len(u), np.inf)
-        moved, runs = np.zeros(len(u), dtype=bool), runs[np.isfinite(value)]
-        for _ in range(limit):
+        is_sound = np.isfinite(value) & (np.abs(self.diagonal(curvature)) < self.ceiling).all(
+            axis=1
+        )
+        moved, runs = np.zeros(len(u), dtype=bool), runs[is_sound]
+        for turn in range(limit + _RETREATS):
             step, gain = self._step(slope[runs], axes[runs], sizes[runs], reach[runs])
-            # The last curvature serves for as long as the gains fall fast.
-            if (stale := moved[runs] & (gain > np.maximum(_SURE, 0.01 * promised[runs]))).any():
+            if (
+                stale := moved[runs] & (gain > roughly * np.maximum(_SURE, 0.01 * promised[runs]))
+            ).any():
                 own = runs[stale]
                 axes[own], sizes[own] = self._directions(self.curvature(objective, u[own], own)[2])
                 step, gain = self._step(slope[runs], axes[runs], sizes[runs], reach[runs])
@@ -102,6 +120,7 @@ class Newton:
             sure = (gain < _SURE) & (lengths < 1e-3) & (reach[runs] >= _REACH)
             u[runs[sure]] += self.units * step[sure]
             going = ~sure & (gain > 1e-15 * (1 + np.abs(value[runs])))
+            going &= (turn < limit) | (u[runs] == start[runs]).all(axis=1)
             if not going.any():
                 break
             runs, step, lengths = runs[going], step[going], lengths[going]
@@ -111,5 +130,7 @@ class Newton:
             moved[runs] = rose = heights >= value[runs]
             own = runs[rose]
             u[own], value[own], slope[own] = trials[rose], heights[rose], slopes[rose] * self.units
-            reach[runs] = np.where(rose, np.maximum(reach[runs], 2 * lengths), np.minimum(reach[runs], lengths) / 4)
+            reach[runs] = np.where(
+                rose, np.maximum(reach[runs], 2 * lengths), np.minimum(reach[runs], lengths) / 4
+            )
         return u

@@ -40,7 +40,9 @@ class Pilot:
     @property
     def dense(self) -> Newton:
         """For functions whose Hessian has no blocks."""
-        return replace(self.newton, cells=(np.zeros(len(self.centre), int), np.arange(len(self.centre))))
+        return replace(
+            self.newton, cells=(np.zeros(len(self.centre), int), np.arange(len(self.centre)))
+        )
 
 
 def vague(structure: Structure, exact: Exact | None, theta: Theta, rng: Rng) -> Expected | None:
@@ -97,7 +99,9 @@ def fly(
     pilot = Pilot(u[0], units, replace(newton, units=units))
     if isinstance(exact, Integration) and len(units) <= FEW:
         likelihood = coordinates.objective(partial(routing.likelihood, exact), *walls)
-        u = _off_plateaus(exact, coordinates, pilot.dense.climb(coordinates.anchored(likelihood, u, 1.0), u, 20))
+        u = _off_plateaus(
+            exact, coordinates, pilot.dense.climb(coordinates.anchored(likelihood, u, 1.0), u, 20)
+        )
         u = pilot.dense.climb(coordinates.anchored(likelihood, u, 1.0), u, 20)
         objective = coordinates.objective(exact.infer(coordinates.theta(u))[1], *walls)
     newton, information = measured(pilot.newton, objective)
@@ -108,7 +112,9 @@ def _off_plateaus(exact: Exact, coordinates: Coordinates, u: Array) -> Array:
     """A variance that is far too small has no slope to follow, so try each at other sizes."""
     for index in np.flatnonzero(~coordinates.straight):
         trials = u + _LEAPS[:, None] * (np.arange(u.shape[1]) == index)
-        heights = np.nan_to_num(routing.log_likelihood(exact, coordinates.theta(trials)), nan=-np.inf)
+        heights = np.nan_to_num(
+            routing.log_likelihood(exact, coordinates.theta(trials)), nan=-np.inf
+        )
         # Going down to the edge is left to the fit, which may have a prior.
         u = trials[[np.argmax(heights - 0.01 * (_LEAPS != 0) - 2 * (_LEAPS < 0))]]
     return u

@@ -1,7 +1,8 @@
 """p(θ) as the user wrote it: its density, its total mass, and draws from it."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from threading import Lock
@@ -32,6 +33,8 @@ from emvb.ppl.user.variables import Part, Variable
 _TRIAL_DRAWS = 4096
 #: Draws are put in order by rejection, if at least this share of them are in order.
 _LEAST_ORDERED = 1e-3
+#: PyTensor's settings and generators are shared by all threads.
+_DRAWING = Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,9 @@ class Density:
         run, count = self.program.run(*theta), len(theta[0])
         if self.walls or not self.program.steps:
             return self._value(run, count), [np.zeros(each.shape) for each in theta]
-        return self._value(run, count), self.program.pull(run, [np.ones((count, 1))], range(len(theta)))
+        return self._value(run, count), self.program.pull(
+            run, [np.ones((count, 1))], range(len(theta))
+        )
 
 
 class _UnknownMassError(Exception):
@@ -64,7 +69,6 @@ class _UnknownMassError(Exception):
 class Prior:
     reading: Reading
     coordinates: Coordinates
-    _lock: Lock = field(default_factory=Lock)
     _densities: dict[frozenset[str], Density] = field(default_factory=dict)
 
     @cached_property
@@ -72,7 +76,10 @@ class Prior:
         own = {term.name: term.node for term in self.reading.terms if term.part is Part.PRIOR}
         rng, inputs = np.random.default_rng(0), [each.node for each in self.reading.parameters]
         nodes = without_idle_checks(
-            self.reading.tape, list(own.values()), inputs, lambda n: self.coordinates.anywhere(n, rng)
+            self.reading.tape,
+            list(own.values()),
+            inputs,
+            lambda n: self.coordinates.anywhere(n, rng),
         )
         return dict(zip(own, nodes, strict=True))
 
@@ -83,7 +90,9 @@ class Prior:
     @cached_property
     def _potentials(self) -> list[str]:
         """Those that are not constant, since a constant is removed by normalising."""
-        return [n for n, term in self._terms.items() if n not in self._variables and term.value is None]
+        return [
+            n for n, term in self._terms.items() if n not in self._variables and term.value is None
+        ]
 
     def density(self, names: Collection[str]) -> Density:
         """The prior of some parameters. That of none is only the limits that no transform sets."""
@@ -144,16 +153,21 @@ class Prior:
         variable, links = source.model[name], links_of(source.transform(name))
         if family_of(variable) in ("flat", "half_flat"):
             raise _UnknownMassError(f"the prior of {name} is flat and so improper")
-        if [each.name for each in links] == [each.name for each in links_of(default_transform(variable))]:
+        if [each.name for each in links] == [
+            each.name for each in links_of(default_transform(variable))
+        ]:
             if source.transform(name) is None or not hasattr(links[0], "args_fn"):
                 return 0.0
         if isinstance(self._trial, str):
             raise _UnknownMassError(self._trial)
         assert support
         draws, ordered = self._trial[name], any(map(is_ordered, links))
-        inside = support.unconstrain(self._sorted(name, draws) if ordered else draws)
+        with quietly():
+            inside = support.unconstrain(self._sorted(name, draws) if ordered else draws)
         if np.isnan(inside).any() or (ordered and getattr(variable.owner.op, "ndim_supp", 1)):
-            raise _UnknownMassError(f"the transform of {name} cuts off an unknown share of its prior")
+            raise _UnknownMassError(
+                f"the transform of {name} cuts off an unknown share of its prior"
+            )
         if not ordered:
             return 0.0
         if self._is_exchangeable(name):
@@ -162,14 +176,17 @@ class Prior:
 
     def _sorted(self, name: str, values: Array) -> Array:
         initial = self._variables[name].initial
-        return np.sort(values)[..., :: 1 if initial.flat[0] <= initial.ravel()[1 % initial.size] else -1]
+        return np.sort(values)[
+            ..., :: 1 if initial.flat[0] <= initial.ravel()[1 % initial.size] else -1
+        ]
 
     def _is_exchangeable(self, name: str) -> bool:
         assert not isinstance(self._trial, str)
         program = Program([self._variables[n].node for n in self._trial], [self._terms[name]])
         theta = {n: draws[:8, None] for n, draws in self._trial.items()}
         before, after = (
-            program(*(theta | {name: np.roll(theta[name], shift, axis=-1)}).values())[0] for shift in (0, 1)
+            program(*(theta | {name: np.roll(theta[name], shift, axis=-1)}).values())[0]
+            for shift in (0, 1)
         )
         return np.allclose(np.roll(before, 1, axis=-1), after, rtol=1e-10, atol=1e-10)
 
@@ -185,7 +202,9 @@ class Prior:
         grid = np.unique(draws)[:, None] * np.ones(draws.shape[1])
         try:
             with quietly():
-                below = np.exp(pm.logcdf(change_dist_size(variable, len(grid), expand=True), grid).eval())
+                below = np.exp(
+                    pm.logcdf(change_dist_size(variable, len(grid), expand=True), grid).eval()
+                )
         except NotImplementedError:
             raise unknown from None
         below = np.pad(below, [(1, 1), (0, 0)], constant_values=(0, 1))
@@ -208,24 +227,30 @@ class Prior:
 
     @cached_property
     def _drawer(self) -> Callable[[int, Rng], list[Array]]:
-        model, count, batched = self.reading.source.model, pt.lscalar(), dict[Any, Any]()
-        variables = [model[name] for name in self._variables]
-        with quietly():
-            try:
-                for variable in variables:
-                    parents = {v: batched[v] for v in ancestors([variable]) if v in batched}
-                    batched[variable] = (
-                        vectorize_graph(variable, parents) if parents else change_dist_size(variable, count, True)
-                    )
-                together = _seeded([count], list(batched.values()))
-                together(2, np.random.default_rng(0))
-            except (NotImplementedError, ValueError, TypeError):
-                one = _seeded([], variables)
-                return lambda count, rng: list(map(np.array, zip(*(one(rng) for _ in range(count)), strict=True)))
-        return together
+        source, count, batched = self.reading.source, pt.lscalar(), dict[Any, Any]()
+        variables = [source.model[name] for name in self._variables]
+        # PyMC has many ways of saying that a distribution cannot be resized.
+        with suppress(Exception):
+            for variable in variables:
+                parents = {v: batched[v] for v in ancestors([variable]) if v in batched}
+                batched[variable] = (
+                    vectorize_graph(variable, parents)
+                    if parents
+                    else change_dist_size(variable, count, True)
+                )
+            together = _seeded([count], list(batched.values()), source.data)
+            trial = zip(
+                together(7, np.random.default_rng(0)), self._variables.values(), strict=True
+            )
+            if all(draws.shape == (7, *variable.node.shape) for draws, variable in trial):
+                return together
+        one = _seeded([], variables, source.data)
+        return lambda count, rng: list(
+            map(np.array, zip(*(one(rng) for _ in range(count)), strict=True))
+        )
 
     def _unconstrained_draws(self, count: int, rng: Rng) -> dict[str, Array]:
-        with self._lock, quietly():
+        with _DRAWING, quietly():
             return dict(zip(self._variables, self._drawer(count, rng), strict=True))
 
     def draws(self, count: int, rng: Rng) -> dict[str, Array]:
@@ -238,8 +263,12 @@ class Prior:
         while missing > 0:
             kept = np.ones(count, dtype=bool)
             for name in rejected:
-                kept &= (self._sorted(name, found[name]) == found[name]).reshape(count, -1).all(axis=1)
-            batches.append({n: (self._sorted(n, x) if n in ordered else x)[kept] for n, x in found.items()})
+                kept &= (
+                    (self._sorted(name, found[name]) == found[name]).reshape(count, -1).all(axis=1)
+                )
+            batches.append(
+                {n: (self._sorted(n, x) if n in ordered else x)[kept] for n, x in found.items()}
+            )
             if (missing := missing - kept.sum()) > 0:
                 if len(batches) * _LEAST_ORDERED > 10:
                     raise InputError(f"too few draws of {rejected[0]} from its prior are in order")
@@ -247,9 +276,12 @@ class Prior:
         return {name: np.concatenate([each[name] for each in batches])[:count] for name in found}
 
 
-def _seeded(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Array]]:
+def _seeded(
+    inputs: list[Any], outputs: list[Any], data: Mapping[Any, Array]
+) -> Callable[..., list[Array]]:
     """A function whose last argument is the generator. The user's own generators are left alone."""
-    outputs = replace_rng_nodes(clone_replace(outputs, {each: each for each in inputs}))
+    frozen = {each: pt.as_tensor(value) for each, value in data.items()}
+    outputs = replace_rng_nodes(clone_replace(outputs, frozen | {each: each for each in inputs}))
     function, generators = compile_draws(inputs, outputs), find_rng_nodes(outputs)
 
     def draw(*arguments: Any) -> list[Array]:

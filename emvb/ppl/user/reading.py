@@ -30,6 +30,8 @@ from emvb.ppl.user.variables import Part, Term, Variable
 
 #: A `pm.Deterministic` of θ is reported if it has no more entries than this.
 MOST_DERIVED = 400
+#: How PyMC ends the name of the variable that it makes of missing cells.
+MISSING = "_unobserved"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +42,14 @@ class Source:
         values: Each free variable's symbolic value, by name.
         densities: The log-density of each variable and Potential, by name.
         initial: A value for each free variable.
+        data: What each `pm.Data` held when the model was read.
     """
 
     model: pm.Model
     values: Mapping[str, Any]
     densities: Mapping[str, Any]
     initial: Mapping[str, Array]
+    data: Mapping[Any, Array]
 
     @classmethod
     def of(cls, model: pm.Model) -> "Source":
@@ -53,9 +57,14 @@ class Source:
             if not isinstance(variable, TensorVariable):
                 raise InputError(f"{variable.name} is from pymc.dims, which is not supported")
             if isinstance(variable.owner.op, MinibatchRandomVariable):
-                raise InputError(f"{variable.name} has a `total_size`; minibatches are not supported")
+                raise InputError(
+                    f"{variable.name} has a `total_size`; minibatches are not supported"
+                )
         values = {each.name: each.type(name=each.name) for each in model.free_RVs}
-        source = cls(model, values, {}, _initial(model))
+        data = {
+            each: each.get_value() for each in model.data_vars if isinstance(each, SharedVariable)
+        }
+        source = cls(model, values, {}, _initial(model), data)
         try:
             with quietly():
                 densities = transformed_conditional_logp(
@@ -65,11 +74,21 @@ class Source:
             raise InputError(f"PyMC cannot derive the model's log-density: {error}") from error
         densities += source.valued(model.potentials)
         names = [each.name for each in model.basic_RVs + model.potentials]
-        return replace(source, densities=dict(zip(names, densities, strict=True)))
+        return replace(source, densities=dict(zip(names, densities, strict=True)))._without_holes()
+
+    def _without_holes(self) -> "Source":
+        """PyMC makes a variable of missing cells. If nothing depends on it, it integrates to 1."""
+        values, densities = dict(self.values), dict(self.densities)
+        for name in (name for name in self.values if name.endswith(MISSING)):
+            if values[name] not in ancestors([g for n, g in densities.items() if n != name]):
+                del values[name], densities[name]
+        return replace(self, values=values, densities=densities)
 
     @property
     def given(self) -> dict[Any, Any]:
-        return {v: self.values.get(v.name, self.model.rvs_to_values[v]) for v in self.model.basic_RVs}
+        return {
+            v: self.values.get(v.name, self.model.rvs_to_values[v]) for v in self.model.basic_RVs
+        }
 
     def valued(self, graphs: Sequence[Any]) -> list[Any]:
         """Graphs with values in place of the random variables."""
@@ -139,7 +158,7 @@ def read(
 ) -> Reading:
     """The free variables that are not `latent` are θ."""
     model, tape = source.model, Tape()
-    lowering, known = Lowering(tape), dict[Any, Node]()
+    lowering, known = Lowering(tape), {v: tape.constant(x) for v, x in source.data.items()}
     variables, terms = {}, []
     for name, value in source.values.items():
         with about(name):
@@ -155,19 +174,19 @@ def read(
         with about(name):
             densities[name] = tape.cast(lower([graph])[0], "f")
     in_range = list(dict.fromkeys(lowering.in_range))
-    for name in (name for name in latent if not variables[name].support):
-        own, rv = variables[name], model[name]
-        if name in states:
-            found = domains.stated(name, states[name])
+    discrete = [model[name] for name in latent if not variables[name].support]
+    wanted = {rv: domains.limiting(rv) for rv in discrete if rv.name not in states}
+    limits = iter(lower(source.valued([each for own in wanted.values() for each in own])))
+    for rv in discrete:
+        own, given = variables[rv.name], [next(limits) for _ in wanted.get(rv, ())]
+        if rv.name in states:
+            found = domains.stated(rv.name, states[rv.name])
         elif own.value is not own.node:
             found = tuple(range(own.value.shape[-1]))
-        else:
-            graphs = source.valued(rv.owner.op.dist_params(rv.owner))
+        elif not (found := domains.declared(rv, given)):
             others = {each.node: each.initial for each in variables.values() if each is not own}
-            found = domains.declared(rv, lambda graphs=graphs: lower(graphs)) or domains.probed(  # type: ignore[misc]
-                name, own.node, densities[name], in_range, others
-            )
-        variables[name] = replace(own, states=found)
+            found = domains.probed(rv.name, own.node, densities[rv.name], in_range, others)
+        variables[rv.name] = replace(own, states=found)
 
     latents = [variables[name] for name in latent]
     hidden = {each.node: each.name for each in latents}
@@ -176,7 +195,9 @@ def read(
         is_observed = model[name] in model.observed_RVs
         observed = lower([source.given[model[name]]])[0].array if is_observed else None
         terms.append(Term(name, node, parts[name], observed))
-    terms += [Term("an index", tape.check(tape.constant(0.0, c.ndim), c), Part.LATENT) for c in in_range]
+    terms += [
+        Term("an index", tape.check(tape.constant(0.0, c.ndim), c), Part.LATENT) for c in in_range
+    ]
 
     derived = {}
     for each, graph in zip(model.deterministics, source.valued(model.deterministics), strict=True):
@@ -196,7 +217,9 @@ def _depends(node: Node, hidden: Mapping[Node, str]) -> str | None:
     return next((hidden[each] for each in ancestry([node]) if each in hidden), None)
 
 
-def _variable(source: Source, tape: Tape, name: str, is_latent: bool) -> tuple[Variable, Node | None]:
+def _variable(
+    source: Source, tape: Tape, name: str, is_latent: bool
+) -> tuple[Variable, Node | None]:
     """A free variable; and for a latent one with a transform, ln of that's Jacobian."""
     rv, initial = source.model[name], source.initial[name]
     dims = source.dims(name, initial.ndim)
@@ -222,7 +245,10 @@ def _variable(source: Source, tape: Tape, name: str, is_latent: bool) -> tuple[V
 
 
 def _parts(
-    source: Source, densities: Mapping[str, Node], hidden: Mapping[Node, str], stated: Mapping[str, str]
+    source: Source,
+    densities: Mapping[str, Node],
+    hidden: Mapping[Node, str],
+    stated: Mapping[str, str],
 ) -> tuple[dict[str, Part], tuple[str, ...]]:
     """Where each term belongs, and a note on each Potential that had to be judged."""
     model, notes = source.model, []
@@ -241,11 +267,12 @@ def _parts(
         if densities[name].value is not None:
             # A constant beside a latent variable's Potential is there to normalise that.
             parts[name] = parts[name] if Part.LATENT not in map(parts.get, judged) else Part.LATENT
-        if not _depends(densities[name], hidden):
+        is_doubtful = parts[name] is Part.PRIOR or (parts[name] is Part.DATA and model.observed_RVs)
+        if is_doubtful and densities[name].value is None and not _depends(densities[name], hidden):
             role, other = ("prior", "likelihood")[:: 1 if parts[name] is Part.PRIOR else -1]
             notes.append(
-                f"the Potential {name} counts as {role}; say potentials={{{name!r}: {other!r}}} "
-                "if it should not"
+                f"the Potential {name} is taken as part of the {role}; confirm that, or change it, "
+                f"with potentials={{{name!r}: {role!r}}} or {other!r}"
             )
     for name, part in parts.items():
         if part is Part.PRIOR and (parent := _depends(densities[name], hidden)):

@@ -82,7 +82,9 @@ def in_pieces(exact: Exact, theta: Theta) -> list[slice]:
 
 
 def log_likelihood(exact: Exact, theta: Theta) -> Array:
-    return np.concatenate([exact.infer([x[own] for x in theta])[0] for own in in_pieces(exact, theta)])
+    return np.concatenate(
+        [exact.infer([x[own] for x in theta])[0] for own in in_pieces(exact, theta)]
+    )
 
 
 def likelihood(exact: Exact, theta: Theta, runs: Array | None = None) -> tuple[Array, list[Array]]:
@@ -97,7 +99,10 @@ def likelihood(exact: Exact, theta: Theta, runs: Array | None = None) -> tuple[A
 
 def posterior(exact: Exact, theta: Theta) -> Expected:
     """p(z | x; θ) for a batch of any size."""
-    qs = [replace(exact.infer([x[own] for x in theta])[1], run=None) for own in in_pieces(exact, theta)]
+    qs = [
+        replace(exact.infer([x[own] for x in theta])[1], run=None)
+        for own in in_pieces(exact, theta)
+    ]
     z = qs[0].z if isinstance(exact, Summation) else np.concatenate([q.z for q in qs])
     return replace(qs[0], z=z, weights=np.concatenate([q.weights for q in qs]))
 
@@ -107,4 +112,6 @@ def accurate(exact: Integration, theta: Theta) -> Integration | None:
     *rules, finest = exact, *exact.finer()
     truth = log_likelihood(finest, theta)
     allowed = QUADRATURE_ERROR * max(1, exact.buckets.count / 1000)
-    return next((r for r in rules if (np.abs(log_likelihood(r, theta) - truth) < allowed).all()), None)
+    return next(
+        (r for r in rules if (np.abs(log_likelihood(r, theta) - truth) < allowed).all()), None
+    )

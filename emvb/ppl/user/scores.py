@@ -78,7 +78,9 @@ class Scores:
 
     def members_at_once(self, settings: int) -> int:
         # A long program is slow to call, and worth calling on more than the cache holds.
-        return max(1, _CACHED * min(1 + self.program.steps // 100, 16) // (settings * self.elements))
+        return max(
+            1, _CACHED * min(1 + self.program.steps // 100, 16) // (settings * self.elements)
+        )
 
     def passes(self, theta: Theta, z: Array | None) -> Iterator[tuple[slice, Run]]:
         """The program's values for some of the settings (batch or 1, settings, sites) at a time."""

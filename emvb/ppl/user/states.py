@@ -1,6 +1,6 @@
 """The values that a discrete latent variable can take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,15 @@ from emvb.ppl.user.tape.program import Node, Program
 #: The most states of one scalar, and how far from 0 those of a custom distribution are sought.
 MOST_STATES, _WINDOW = 100_000, 256
 
-#: For each distribution, the parameters that are its least and greatest value; None stands for 0.
+#: For each distribution, the parameters that set its values: the greatest, and before it the least.
 _LIMITS = {
-    "binomial": (None, 0),
-    "betabinomial": (None, 0),
-    "multinomial": (None, 0),
-    "dirichlet_multinomial": (None, 0),
-    "discrete_uniform": (0, 1),
-    "hypergeometric": (None, 2),
+    "categorical": [0],
+    "binomial": [0],
+    "betabinomial": [0],
+    "multinomial": [0],
+    "dirichlet_multinomial": [0],
+    "discrete_uniform": [0, 1],
+    "hypergeometric": [2],
 }
 _REMEDY = "list them, as in from_pymc(..., states={{{name!r}: range(50)}})"
 
@@ -36,20 +37,22 @@ def stated(name: str, given: Any) -> tuple[int, ...]:
     return tuple(np.unique(values).tolist())
 
 
-def declared(variable: Any, parameters: Callable[[], list[Node]]) -> tuple[int, ...] | None:
-    """The states that one of PyMC's own distributions has, or None for any other."""
-    family = family_of(variable)
-    if family == "bernoulli":
-        return 0, 1
-    if family == "categorical":
-        return tuple(range(parameters()[0].shape[-1]))
-    if family not in _LIMITS:
-        return None
-    ends = [None if index is None else parameters()[index] for index in _LIMITS[family]]
-    remedy = _REMEDY.format(name=variable.name)
-    if any(end and end.value is None for end in ends):
+def limiting(variable: Any) -> list[Any]:
+    """The parameters from which `declared` reads a variable's states."""
+    indices = _LIMITS.get(family_of(variable), [])
+    return [variable.owner.op.dist_params(variable.owner)[index] for index in indices]
+
+
+def declared(variable: Any, limits: Sequence[Node]) -> tuple[int, ...]:
+    """The states that one of PyMC's own distributions has, or none for any other."""
+    if not limits:
+        return (0, 1) if family_of(variable) == "bernoulli" else ()
+    if family_of(variable) == "categorical":
+        return tuple(range(limits[0].shape[-1]))
+    if any(limit.value is None for limit in limits):
+        remedy = _REMEDY.format(name=variable.name)
         raise InputError(f"the values of {variable.name} depend on another variable; {remedy}")
-    low, high = int(ends[0].array.min()) if ends[0] else 0, int(ends[1].array.max())  # type: ignore[union-attr]
+    low, high = int(limits[0].array.min()) if limits[1:] else 0, int(limits[-1].array.max())
     if high - low >= MOST_STATES:
         raise InputError(f"{variable.name} has more than {MOST_STATES:,} possible values")
     return tuple(range(low, high + 1))
@@ -70,7 +73,12 @@ def probed(
         return bool(np.isfinite(scores).any()), [bool(each.all()) for each in holds]
 
     if (usual := at(0)[1]) != at(MOST_STATES)[1]:
-        return tuple(range(next(state for state in range(MOST_STATES + 1) if at(state)[1] != usual)))
+        if (count := next(s for s in range(MOST_STATES + 1) if at(s)[1] != usual)) == 1:
+            raise InputError(
+                f"{name} is an index into an axis of length 1; a CustomDist without a `signature` "
+                "puts such an axis before its parameters' own"
+            )
+        return tuple(range(count))
     if not (at(-_WINDOW)[0] or at(_WINDOW)[0]):
         if found := tuple(state for state in range(-_WINDOW, _WINDOW) if at(state)[0]):
             return found

@@ -62,7 +62,9 @@ class Structure:
     pieces: Sequence[Piece]
 
     @classmethod
-    def of(cls, tape: Tape, parameters: Sequence[Node], sites: Sites, terms: list[Term]) -> "Structure":
+    def of(
+        cls, tape: Tape, parameters: Sequence[Node], sites: Sites, terms: list[Term]
+    ) -> "Structure":
         terms = split(tape, terms, sites.nodes)
         nodes = [term.node for term in terms]
         powers = degrees(nodes, [each.node for each in sites.variables if not each.states])
@@ -71,7 +73,7 @@ class Structure:
             node = term.node
             if reach is None:
                 used = [sites.numbers[each] for each in ancestry([node]) if each in sites.numbers]
-                reach = np.concatenate(used)[None]  # noqa: PLW2901
+                reach = np.concatenate(used)[None]
             if node.size:
                 scope = tidy(reach)
                 if (scope == scope[0]).all():
@@ -133,7 +135,9 @@ class Structure:
     def colours(self) -> Array:
         """A colour for each site, which no site shares that is in a term with it or of another kind."""
         count, radices = self.sites.count, self.sites.radices
-        rows = [row[row >= 0] for s in self.scopes if s.shape[1] > 1 for row in np.unique(s, axis=0)]
+        rows = [
+            row[row >= 0] for s in self.scopes if s.shape[1] > 1 for row in np.unique(s, axis=0)
+        ]
         taken: list[set[int]] = [set() for _ in rows]
         incidence = csr_array((count, len(rows)))
         if rows:
@@ -143,7 +147,9 @@ class Structure:
         for site in range(count):
             if site and radices[site] != radices[site - 1]:
                 first = colours.max() + 1
-            own = [taken[row] for row in incidence.indices[slice(*incidence.indptr[site : site + 2])]]
+            own = [
+                taken[row] for row in incidence.indices[slice(*incidence.indptr[site : site + 2])]
+            ]
             colour = first
             while any(colour in each for each in own):
                 colour += 1

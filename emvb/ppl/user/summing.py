@@ -59,7 +59,9 @@ class Summation:
     def z(self) -> Array:
         """(1, settings, sites)."""
         ranks = self.buckets.of_sites
-        return (np.arange(self.settings)[:, None] // self.strides[ranks] % self.radices[ranks])[None]
+        return (np.arange(self.settings)[:, None] // self.strides[ranks] % self.radices[ranks])[
+            None
+        ]
 
     def specialised(self) -> "Summation":
         """The same, with all that depends only on the settings and the data worked out once."""

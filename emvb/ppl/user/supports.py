@@ -108,7 +108,9 @@ class Transformed(Support):
         return flatten(self.backward.pull(run, weights, range(1))[0])
 
     def constrain(self, u: Array) -> Array:
-        return np.array(expand(self.backward.outputs(self._run(u))[0], (len(u), 1, *self.shape))[:, 0])
+        return np.array(
+            expand(self.backward.outputs(self._run(u))[0], (len(u), 1, *self.shape))[:, 0]
+        )
 
     def unconstrain(self, values: Array) -> Array:
         return flatten(expand(self.forward(values[:, None])[0], (len(values), 1, *self.free)))
@@ -123,7 +125,9 @@ class Transformed(Support):
 
     def log_jacobian(self, values: Array) -> tuple[Array, Array]:
         run = self._run(self.unconstrain(values))
-        return self.backward.outputs(run)[1][:, 0] + np.zeros(len(values)), self._slope(run, 0.0, 1.0)
+        return self.backward.outputs(run)[1][:, 0] + np.zeros(len(values)), self._slope(
+            run, 0.0, 1.0
+        )
 
     @cached_property
     def straight(self) -> Array:

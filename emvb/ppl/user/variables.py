@@ -90,7 +90,9 @@ class Sites:
         """The continuous sites' initial values, and the discrete ones' positions in `states`."""
         return np.concatenate(
             [
-                np.argmax(v.initial.reshape(-1, 1) == v.states, 1) if v.states else v.initial.ravel()
+                np.argmax(v.initial.reshape(-1, 1) == v.states, 1)
+                if v.states
+                else v.initial.ravel()
                 for v in self.variables
             ]
             or [[]],

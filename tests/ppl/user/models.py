@@ -91,13 +91,18 @@ def _chain_parameters(k):
     return initial, pm.Dirichlet("A", np.ones((k, k))), pm.Gamma("rate", 2, 0.1, shape=k)
 
 
-def potential_hmm(k=2, rows=None):
-    y = column("earthquakes", -1)[:rows]
+def potential_hmm(k=2, counted=False):
+    y = column("earthquakes", -1)
     with pm.Model() as model:
         initial, moves, rate = _chain_parameters(k)
         z = pm.DiscreteUniform("z", 0, k - 1, shape=len(y))
-        path = pt.log(initial[z[0]]) + pt.log(moves[z[:-1], z[1:]]).sum()
-        pm.Potential("chain", path + len(y) * np.log(k))
+        one_hot = pt.eye(k)[z]
+        steps = (
+            (one_hot[:-1].T @ one_hot[1:]) * pt.log(moves)
+            if counted
+            else pt.log(moves[z[:-1], z[1:]])
+        )
+        pm.Potential("chain", pt.log(initial[z[0]]) + steps.sum() + len(y) * np.log(k))
         pm.Poisson("y", rate[z], observed=y)
     return model, ["z"]
 
@@ -126,7 +131,9 @@ def scan_hmm():
         return state, collect_default_updates([state])
 
     def chain(first, moves, size):
-        return pytensor.scan(step, outputs_info=[first], non_sequences=[moves], n_steps=len(y) - 1)[0]
+        return pytensor.scan(step, outputs_info=[first], non_sequences=[moves], n_steps=len(y) - 1)[
+            0
+        ]
 
     with pm.Model() as model:
         initial, moves, rate = _chain_parameters(2)
@@ -146,9 +153,9 @@ def loop_hmm(rows=None):
     return model, [each.name for each in model.free_RVs[3:]]
 
 
-def forward_hmm(rows=None):
+def forward_hmm():
     """The user's own forward algorithm."""
-    y = column("earthquakes", -1)[:rows]
+    y = column("earthquakes", -1)
     with pm.Model() as model:
         initial, moves, rate = _chain_parameters(2)
         scores = pm.logp(pm.Poisson.dist(rate), y[:, None])
@@ -232,7 +239,11 @@ SCHOOLS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11,
 def eight_schools(centred=True):
     with pm.Model() as model:
         mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)
-        theta = pm.Normal("theta", mu, tau, shape=8) if centred else mu + tau * pm.Normal("theta", shape=8)
+        theta = (
+            pm.Normal("theta", mu, tau, shape=8)
+            if centred
+            else mu + tau * pm.Normal("theta", shape=8)
+        )
         pm.Normal("y", theta, SCHOOLS[1], observed=SCHOOLS[0])
     return model, ["theta"]
 

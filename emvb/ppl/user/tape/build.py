@@ -64,8 +64,12 @@ class Tape:
         nodes = [each if isinstance(each, Node) else self.constant(each, rank) for each in inputs]
         if kind != "b" and not isinstance(op, ps.Cast):
             first = int(isinstance(op, ps.Switch))
-            nodes[first:] = [self.cast(each, "f" if each.kind == "f" else kind) for each in nodes[first:]]
-        return self.apply(Pointwise(op), nodes, np.broadcast_shapes(*(n.shape for n in nodes)), kind)
+            nodes[first:] = [
+                self.cast(each, "f" if each.kind == "f" else kind) for each in nodes[first:]
+            ]
+        return self.apply(
+            Pointwise(op), nodes, np.broadcast_shapes(*(n.shape for n in nodes)), kind
+        )
 
     def cast(self, node: Node, kind: str) -> Node:
         return node if node.kind == kind else self.point(_CASTS[kind], node, kind=kind)
@@ -84,7 +88,9 @@ class Tape:
             return node
         if isinstance(inner := node.step, View):
             return self.view(node.inputs[0], (a if a is None else inner.order[a] for a in order))
-        return self.apply(View(order), [node], tuple(1 if a is None else node.shape[a] for a in order))
+        return self.apply(
+            View(order), [node], tuple(1 if a is None else node.shape[a] for a in order)
+        )
 
     def pad(self, node: Node, rank: int, at: int = 0) -> Node:
         """The node with axes of length 1 put in at a position, until it has that rank."""
@@ -97,7 +103,9 @@ class Tape:
         long = [axis for axis in range(kept, node.ndim) if node.shape[axis] != 1]
         if [node.shape[axis] for axis in long] != [n for n in shape[kept:] if n != 1]:
             return self.apply(Reshape(kept), [node], shape)
-        return self.view(node, [*range(kept), *(None if n == 1 else long.pop(0) for n in shape[kept:])])
+        return self.view(
+            node, [*range(kept), *(None if n == 1 else long.pop(0) for n in shape[kept:])]
+        )
 
     def reduce(self, name: str, node: Node, axes: Iterable[int], keep: bool = False) -> Node:
         """A reduction whose axes are dropped, unless `keep`."""
@@ -108,6 +116,13 @@ class Tape:
             node = self.apply(Reduce(name, long), [node], shape)
         return node if keep else self.view(node, others)
 
+    def products(self, left: Node, right: Node) -> Node:
+        """(..., i, j, k) the terms of a matrix product, which is their sum over j."""
+        rank = left.ndim
+        return self.point(
+            ps.mul, self.pad(left, rank + 1, rank), self.pad(right, rank + 1, rank - 2)
+        )
+
     def total(self, node: Node) -> Node:
         return self.reduce("sum", node, range(node.ndim))
 
@@ -115,7 +130,9 @@ class Tape:
         kind = max((each.kind for each in nodes), key="bif".index)
         nodes = [self.cast(each, kind) for each in nodes if each.shape[axis]] or nodes[:1]
         shape = list(map(max, zip(*(each.shape for each in nodes), strict=True)))
-        whole = [self.broadcast(n, (*shape[:axis], n.shape[axis], *shape[axis + 1 :])) for n in nodes]
+        whole = [
+            self.broadcast(n, (*shape[:axis], n.shape[axis], *shape[axis + 1 :])) for n in nodes
+        ]
         shape[axis] = sum(each.shape[axis] for each in nodes)
         return whole[0] if len(whole) == 1 else self.apply(Concatenate(axis), whole, tuple(shape))
 
@@ -126,7 +143,9 @@ class Tape:
             if node not in new:
                 inputs = tuple(new[each] for each in node.inputs)
                 is_same = node.step is None or inputs == node.inputs
-                new[node] = node if is_same else self.apply(node.step, inputs, node.shape, node.kind)  # type: ignore[arg-type]
+                new[node] = (
+                    node if is_same else self.apply(node.step, inputs, node.shape, node.kind)
+                )  # type: ignore[arg-type]
         return [new[node] for node in outputs]
 
     def _simplified(self, node: Node) -> Node | None:

@@ -50,7 +50,7 @@ class Selection:
                 lengths = [-1 if each == place else 1 for each in range(rank)]
                 along = tape.constant(np.arange(length)[index].reshape(lengths))
             else:
-                index = tape.cast(index, "i")  # noqa: PLW2901
+                index = tape.cast(index, "i")
                 bounds = (ps.ge, -length), (ps.lt, length)
                 holds = (tape.point(op, index, bound, kind="b") for op, bound in bounds)
                 in_range.append(tape.point(ps.and_, *holds, kind="b"))
@@ -77,7 +77,9 @@ class Selection:
             return take(self.tape, table, self.positions.array)
         shape = self._shape()
         table = self.tape.broadcast(table, shape[: self.kept] + table.shape[self.kept :])
-        return self.tape.apply(Take(self.kept, self.varying), [table, self.positions, self.base], shape)
+        return self.tape.apply(
+            Take(self.kept, self.varying), [table, self.positions, self.base], shape
+        )
 
     def _scatter(self, values: Node) -> Node:
         tape = self.tape

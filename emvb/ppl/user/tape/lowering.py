@@ -78,7 +78,11 @@ class Lowering:
         value = variable.data if isinstance(variable, Constant) else variable.get_value()
         if hasattr(value, "toarray"):
             raise InputError("sparse matrices are not supported; make the matrix dense")
-        return self.constant(value) if isinstance(value, np.ndarray | np.generic | int | float) else None
+        return (
+            self.constant(value)
+            if isinstance(value, np.ndarray | np.generic | int | float)
+            else None
+        )
 
     def constant(self, array: Any) -> Node:
         return self.tape.constant(array, self.kept + np.ndim(array))
@@ -115,7 +119,12 @@ class Lowering:
         if isinstance(op, Scan):
             return scans.lower(self, apply, inputs)
         kind = kind_of(getattr(apply.outputs[0].type, "dtype", float))
-        for rule in (self._pointwise, self._movement, self._indexing, partial(matrices.lower, self)):
+        for rule in (
+            self._pointwise,
+            self._movement,
+            self._indexing,
+            partial(matrices.lower, self),
+        ):
             if node := rule(op, inputs, kind):
                 return [self.tape.cast(node, kind)]
         if isinstance(op, basic.Split):
@@ -146,7 +155,9 @@ class Lowering:
             case special.LogAddExp():
                 rank = max(each.ndim for each in inputs)
                 terms = [tape.pad(tape.pad(x, rank, self.kept), rank + 1, rank) for x in inputs]
-                return tape.reduce("logsumexp", tape.cast(tape.concatenate(terms, rank), "f"), [rank])
+                return tape.reduce(
+                    "logsumexp", tape.cast(tape.concatenate(terms, rank), "f"), [rank]
+                )
             case special.LogSumExp() | special.LogSoftmax() | special.Softmax():
                 x, is_sum = tape.cast(inputs[0], "f"), isinstance(op, special.LogSumExp)
                 total = tape.reduce("logsumexp", x, self.axes(op.axis, x), keep=not is_sum)

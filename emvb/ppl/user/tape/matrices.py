@@ -35,11 +35,14 @@ def product(lowering: "Lowering", left: Node, right: Node) -> Node:
     """left @ right, for matrices."""
     tape, rank = lowering.tape, left.ndim
     left, right = tape.cast(left, "f"), tape.cast(right, "f")
-    shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    shape = (
+        *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
+        left.shape[-2],
+        right.shape[-1],
+    )
     # An inner product is written as a sum, so that its terms can be told apart.
     if shape[-2:] == (1, 1) or (np.prod(shape[:-2]) > 1 and left.shape[-1] <= _TINY):
-        terms = tape.point(ps.mul, tape.pad(left, rank + 1, rank), tape.pad(right, rank + 1, rank - 2))
-        return tape.reduce("sum", terms, [rank - 1])
+        return tape.reduce("sum", tape.products(left, right), [rank - 1])
     if np.prod(left.shape[:-2]) == 1 < np.prod(right.shape[:-2]) and right.shape[-1] == 1:
         # One matrix times many vectors is one product.
         rows = tape.reshape(right, (right.size // right.shape[-2], right.shape[-2]))
@@ -64,7 +67,9 @@ def lower(lowering: "Lowering", op: Any, inputs: list[Node], kind: str) -> Node 
         size, is_unit = matrix.shape[-1], getattr(op, "unit_diagonal", False)
         mask = np.tri(size, k=-is_unit, dtype=bool)
         others = lowering.constant(is_unit * np.eye(size))
-        return tape.point(ps.switch, lowering.constant(mask if op.lower else mask.T), matrix, others)
+        return tape.point(
+            ps.switch, lowering.constant(mask if op.lower else mask.T), matrix, others
+        )
 
     def times(matrix: Node, right: Node) -> Node:
         if right.ndim == matrix.ndim:
@@ -174,5 +179,7 @@ def _pullback(make_lowering: Any, node: Node, index: int) -> Function:
         raise InputError(f"PyTensor has no gradient for {step.op}") from None
     leaves = [Node(each.shape, each.kind) for each in (node, *nodes)]
     known = dict(zip([cotangent, output, *variables], leaves, strict=True))
+    if output.owner.nout > 1:  # The gradient may need the other results too.
+        del known[output]
     program = Program(leaves, make_lowering(Tape(), step.kept).graph([slope], known))
     return lambda *arrays: program(*arrays)[0]

@@ -46,7 +46,11 @@ class View(Linear):
         dropped = [axis for axis in range(rank) if axis not in self.order]
         kept = [axis for axis in self.order if axis is not None]
         order = (*range(LEAD), *(LEAD + axis for axis in kept + dropped))
-        index = (..., *(None if a is None else slice(None) for a in self.order), *[0] * len(dropped))
+        index = (
+            ...,
+            *(None if a is None else slice(None) for a in self.order),
+            *[0] * len(dropped),
+        )
         return lambda stored, *_: stored.transpose(order)[index]
 
     def forward(self, node: Node) -> Function:

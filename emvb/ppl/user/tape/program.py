@@ -20,6 +20,10 @@ type Function = Callable[..., Array]
 LEAD = 2
 KINDS: dict[str, type] = {"b": np.bool_, "i": np.int64, "f": np.float64}
 
+# Until it has freed one large block, glibc gives every run's arrays back to the system, and
+# touching fresh pages then takes twice as long as the arithmetic.
+np.empty(30_000_000, dtype=np.uint8)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -212,13 +216,15 @@ class Program:
 
 
 def _undefined(arrays: list[Array]) -> int:
-    return sum(np.count_nonzero(array != array) for array in arrays)  # noqa: PLR0124
+    return sum(np.count_nonzero(array != array) for array in arrays)
 
 
 def _fitted(slope: Array, shape: Shape) -> Array:
     """A cotangent, summed over the axes that its node does not store."""
     if slope.shape == shape:
         return slope
-    if axes := tuple([axis for axis, length in enumerate(shape) if length == 1 < slope.shape[axis]]):
+    if axes := tuple(
+        [axis for axis, length in enumerate(shape) if length == 1 < slope.shape[axis]]
+    ):
         slope = np.add.reduce(slope, axes, keepdims=True)
     return slope if slope.shape == shape else np.broadcast_to(slope, shape)

@@ -39,7 +39,9 @@ def _reach(node: Node, inputs: Mapping[int, Array | None]) -> Array:
     if len(known) < len(inputs):
         raise _TooWideError
     if isinstance(node.step, Concatenate):
-        joined = np.full((*node.shape, _allow(node.size, *(r.shape[1] for r in known.values()))), -1)
+        joined = np.full(
+            (*node.shape, _allow(node.size, *(r.shape[1] for r in known.values()))), -1
+        )
         for index, reach in known.items():
             window = *[slice(None)] * node.step.axis, node.step.window(node, index), ...
             joined[*window, : reach.shape[1]] = reach.reshape(*node.inputs[index].shape, -1)
