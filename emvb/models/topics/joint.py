@@ -95,8 +95,8 @@ class TopicJoint(Joint):
             Variable("words' topics", len(lengths), self.k, repeats=lengths),
         ]
         factors = [
-            Factor("allocation", {"proportions": links, "words' topics": links}, Form.COUNTS),
-            Factor("word", {"words' topics": links}),
+            Factor("allocation", {"proportions": links, "words' topics": links}, Form.COUNTS, 2),
+            Factor("word", {"words' topics": links}, cost=2),
         ]
         return Graph(variables, factors)
 
@@ -163,8 +163,9 @@ class TopicJoint(Joint):
 
     def least_tol(self, q: Q) -> float:
         """On many words, the mean-field bound's local optima lie far further apart than this."""
-        n = self.profile.n
-        return 1e-4 * n * min(n / _MANY_WORDS, 1) ** 2 if q.family == MEAN_FIELD else 0.0
+        if q.family != MEAN_FIELD or (n := self.profile.n) <= _FEW_WORDS:
+            return 0.0
+        return 1e-4 * n * min(n / _MANY_WORDS, 1) ** 2
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         if "topics" not in self.free:

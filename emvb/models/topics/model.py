@@ -110,7 +110,9 @@ class LDA(Model):
                     f"{self.k} topics × {size:,} {what} pass the limit of {most:,}; lower k, or "
                     f"use fewer {what}"
                 )
-        defaults = {"concentration": 1 / self.k, "topic_concentration": np.clip(20 / words, 0.1, 1)}
+        # A topic's prior is worth this many words, which must not swamp a large vocabulary's data.
+        worth = min(np.clip(words / 10, 20, 500), words)
+        defaults = {"concentration": 1 / self.k, "topic_concentration": worth / words}
         alpha, eta = (
             float(setting.hyperparameter(key, value, above=_CONCENTRATIONS[0]))
             for key, value in defaults.items()

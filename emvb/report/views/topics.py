@@ -23,7 +23,7 @@ def section(results: Results) -> Iterator[Block]:
     orders = results.estimates.orders
     topics = {name: fit.parameters["topics"][orders[name]] for name, fit in results.usable.items()}
     by_size = np.argsort(-shares, kind="stable")
-    coloured = by_size[: len(PALETTE)]
+    coloured = np.sort(by_size[: len(PALETTE)])
     colours = dict(zip(coloured, PALETTE, strict=False))
 
     panels = []
@@ -44,10 +44,9 @@ def section(results: Results) -> Iterator[Block]:
 
     proportions = reference.parameters["proportions"]
     some = proportions[:: -(-len(proportions) // _MOST_DOCUMENTS)]
-    which = "Each" if len(some) == len(proportions) else f"For {len(some)} of them, each"
     caption = (
-        f"{which} document's proportions under {reference.method}, sorted by its main topic. "
-        "A document that is all one colour is about one topic."
+        f"The proportions of {len(some)} of the {len(proportions):,} documents under "
+        f"{reference.method}, sorted by main topic. A bar of one colour is about one topic."
     )
     draw = partial(_mixes, proportions=some, colours=colours)
     yield Gallery([Plot("The documents' proportions of each topic", draw, WIDE)], caption)
@@ -68,7 +67,7 @@ def _mixes(axes: Axes, proportions: Array, colours: Mapping[int, str]) -> None:
     """Stacked bars, with the topics that have no colour together at the top."""
     ordered = proportions[np.lexsort((-proportions.max(axis=1), proportions.argmax(axis=1)))]
     edges, floor = np.arange(len(ordered) + 1), np.zeros(len(ordered))
-    bands = [(ordered[:, j], colours[j], f"topic {j}") for j in sorted(colours)]
+    bands = [(ordered[:, j], colours[j], f"topic {j}") for j in colours]
     if len(colours) < ordered.shape[1]:
         bands.append((1 - ordered[:, list(colours)].sum(axis=1), FAINT, "others"))
     for height, colour, label in bands:
