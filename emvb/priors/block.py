@@ -1,7 +1,7 @@
 """A block of parameters, and the roles that it can play in a fit."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +14,7 @@ from emvb.kernels.linalg import diagonal
 from emvb.priors.distribution import Point
 from emvb.priors.hierarchical import Child
 from emvb.priors.matrix_normal import MatrixNormal
-from emvb.priors.normal import ScaledNormal
+from emvb.priors.normal import Normal, ScaledNormal
 from emvb.priors.supports import Covariances, Support, flatten
 
 #: What is known of each block, by name: a `Point` or a distribution, with a leading batch axis.
@@ -221,7 +221,13 @@ def permuted(blocks: Mapping[str, Block], beliefs: Beliefs, orders: Array) -> Be
 
 def draw(blocks: Mapping[str, Block], beliefs: Beliefs, count: int, rng: Rng) -> Beliefs:
     """Draws of θ from a batch of one belief."""
-    return sample_blocks(blocks, take(beliefs, np.zeros(count, dtype=int)), rng)
+    members = np.zeros(count, dtype=int)
+    # A precision broadcasts, and copies of it would each have to be factorised.
+    shared = {
+        n: replace(b, mean=b.mean[members]) for n, b in beliefs.items() if isinstance(b, Normal)
+    }
+    others = {name: belief for name, belief in beliefs.items() if name not in shared}
+    return sample_blocks(blocks, take(others, members) | shared, rng)
 
 
 def off_the_edge(blocks: Mapping[str, Block], beliefs: Beliefs) -> Beliefs:
