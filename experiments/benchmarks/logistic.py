@@ -36,7 +36,7 @@ def against_girth(people, items, kind):
 
 
 def against_statsmodels(rows, levels):
-    """Both fit a mean-field Gaussian q, and each forms its own matrices from the data frame."""
+    """Both fit a Gaussian q, and each forms its own matrices from the data frame."""
     rng, names = np.random.default_rng(rows), "gh"[: len(levels)]
     frame = pd.DataFrame(rng.normal(size=(rows, 2)), columns=["x", "w"])
     logits = -0.4 + 0.7 * frame.x - 0.3 * frame.w
@@ -52,23 +52,20 @@ def against_statsmodels(rows, levels):
         peer = BinomialBayesMixedGLM.from_formula("y ~ x + w", terms, frame)
         found["peer"] = peer.fit_vb()
 
-    def ours():
-        found["own"] = emvb.fit(model, frame, "vb", threads=1)
+    def ours(method):
+        return lambda: found.update({method: emvb.fit(model, frame, method, threads=1)})
 
-    times = seconds(theirs, ours, repeats=3 if rows < 1000 else 1, warm_up=rows < 1000)
-    # The priors differ, so the ELBOs do not compare. The two estimates of θ do, on one bound.
-    sds = np.exp(found["peer"].vcp_mean)
-    blocks = [name for name in found["own"].joint.blocks if name != "fixed_effects"]
-    estimates = (
-        dict(zip(blocks, sds**2, strict=True)),
-        {n: found["own"].parameters[n] for n in blocks},
+    jobs = theirs, ours("vb"), ours("vem")
+    peer, vb, vem = seconds(*jobs, repeats=3 if rows < 1000 else 1, warm_up=rows < 1000)
+    # The priors differ, so the ELBOs do not compare. The estimates do, on the bound of vem.
+    variances = np.exp(2 * found["peer"].vcp_mean)
+    estimates = dict(
+        zip(found["vem"].joint.blocks, [found["peer"].fe_mean, *variances], strict=True)
     )
-    means = found["peer"].fe_mean, found["own"].parameters["fixed_effects"]
-    peer, own = (
-        emvb.fit(model, frame, "vem", init=rest | {"fixed_effects": mean}, max_iter=0).elbo
-        for rest, mean in zip(estimates, means, strict=True)
-    )
-    return [f"{rows:,}", " × ".join(map(str, levels)), *ratio(*times), f"{own - peer:.3f}"]
+    gain = found["vem"].elbo - emvb.fit(model, frame, "vem", init=estimates, max_iter=0).elbo
+    assert gain > -1e-6
+    shape = [f"{rows:,}", " × ".join(map(str, levels))]
+    return [*shape, *ratio(peer, vb), *ratio(peer, vem)[1:], f"{gain:.3f}"]
 
 
 if __name__ == "__main__":
@@ -76,8 +73,6 @@ if __name__ == "__main__":
         header = ["people × items", "girth's function", "girth", "emvb", "ratio", "nats gained"]
         rows = (against_girth(*shape, kind) for shape in TESTS for kind in ("each", "shared"))
         table("Milliseconds to fit an IRT model: girth and emvb", header, rows)
-        header = ["rows", "levels", "statsmodels", "emvb", "ratio", "nats gained"]
+        header = ["rows", "levels", "statsmodels", "vb", "ratio", "vem", "ratio", "nats gained"]
         rows = (against_statsmodels(*design) for design in DESIGNS)
-        table(
-            "Milliseconds to fit a logistic mixed model by VB: statsmodels and emvb", header, rows
-        )
+        table("Milliseconds to fit a logistic mixed model: statsmodels' VB and emvb", header, rows)

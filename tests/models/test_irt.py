@@ -202,7 +202,7 @@ def test_a_copied_item_has_no_finite_slope():
 def test_bad_input_is_named():
     with pytest.raises(InputError, match="row 2, column 'b' holds 2, but an answer must be 0, 1"):
         emvb.fit(IRT(), pd.DataFrame({"a": [0, 1, 1], "b": [1, 2, 0]}))
-    with pytest.raises(InputError, match="no discrimination 'share'.*shared"):
+    with pytest.raises(InputError, match=r"no discrimination 'share'.*shared"):
         IRT("share")
     assert "cannot identify" in emvb.fit(IRT(), LSAT[:, :2]).notes[0]
 

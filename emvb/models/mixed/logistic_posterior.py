@@ -15,8 +15,8 @@ from emvb.models.logit.predictor import Effects, Predictor, System, spread
 from emvb.models.mixed.logistic_rows import Counts
 from emvb.priors import Moments
 
-#: B follows W from one step to the next. With no step before, they take so many turns.
-_FIRST_ROUNDS = 4
+#: B and q take turns until W changes by no more than this share. W barely depends on B.
+_SETTLED, _MOST_ROUNDS = 1e-6, 20
 
 
 def maximise(
@@ -32,14 +32,16 @@ def maximise(
     `memory` holds q and then W.
     """
     own, weights = memory[:, : -len(rows.x)], memory[:, -len(rows.x) :]
-    blank = np.isnan(weights)
-    np.copyto(weights, rows.trials / 4, where=blank)
-    for _ in range(_FIRST_ROUNDS if blank.any() else 1):
+    np.copyto(weights, rows.trials / 4, where=np.isnan(weights))
+    for _ in range(_MOST_ROUNDS):
         absorbed = System(predictor.terms, weights).absorb(rows.x)
         left = rows.x - spread(predictor.terms, absorbed)
         noise = np.einsum("brp,brp->br", left @ covariance, left)
         q = variational.maximise(bound, predictor._replace(noise=np.maximum(noise, 0)), own)
+        change = np.abs(q.precisions - weights).sum(axis=1)
         weights[:] = q.precisions
+        if not (change > _SETTLED * weights.sum(axis=1)).any():
+            break
 
     precision, moments, by_level = (left.mT * (frequencies * weights)[:, None]) @ left, [], []
     for groups, slopes, given, terms in zip(

@@ -115,18 +115,18 @@ def plain_fit(effects: Effects, data: Data) -> Parameters:
     """
     held = effects.rows(data) if data.glimpse is data else None
 
-    def each(function: Callable[[Matrices], tuple]) -> Any:
-        """Each of the function's results, over the parts of the data."""
-        return zip(*data.map(lambda part: function(held or effects.rows(part))), strict=True)
+    def over_parts(function: Callable[[Matrices], tuple], combine: Any = sum) -> list[Any]:
+        results = data.map(lambda part: function(held or effects.rows(part)))
+        return [combine(each) for each in zip(*results, strict=True)]
 
-    weight, successes, trials, offsets, divided = map(sum, each(_totals))
+    weight, successes, trials, offsets, divided = over_parts(_totals)
     if not trials:
         raise InputError("every row has 0 trials")
     # The columns are orthonormal, so this is the nearest that they come to undoing the offsets.
     coefficients = -offsets / weight
     step, best, ridge = 0 * offsets, -np.inf, 1e-15 * trials * np.eye(len(offsets))
     for _ in range(_MOST_STEPS):
-        value, slope, curvature = map(sum, each(partial(_expansion, coefficients + step)))
+        value, slope, curvature = over_parts(partial(_expansion, coefficients + step))
         if not value >= best:
             step /= 2
             continue
@@ -134,7 +134,7 @@ def plain_fit(effects: Effects, data: Data) -> Parameters:
         step = np.linalg.solve(curvature + ridge, slope)
         if slope @ step < 1e-7 + 1e-13 * trials:
             break
-    largest, harm = map(max, each(partial(_moves, step)))
+    largest, harm = over_parts(partial(_moves, step), max)
     rate = (successes + 0.5) / (trials + 1)
     return {
         "plain_fit": coefficients,
