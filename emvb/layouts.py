@@ -119,8 +119,6 @@ class Rows(Layout):
             return data
         seen = np.concatenate([~np.isnan(cells).all(axis=0) for _, cells, _ in data.chunks()])
         keep = seen if data.weights is None else seen & (data.weights > 0)
-        if not keep.any():
-            raise InputError("no row has both a value and a positive weight")
         if empty := len(data) - int(seen.sum()):
             note = f"{empty} row(s) with no value at all say nothing, and are not counted in n"
             cells = empty * len(data.columns)

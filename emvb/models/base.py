@@ -139,7 +139,9 @@ class Model:
 
     def prepare(self, data: Data) -> Data:
         """Training data without whatever carries no information."""
-        return self.layout.prepare(data)
+        if not len(data := self.layout.prepare(data)):
+            raise InputError("no row has both a value and a positive weight")
+        return data
 
     def check(self, data: Data) -> None:
         """Refuse values, in training or new rows, that the model cannot have produced."""
