@@ -83,7 +83,7 @@ class LDA(Model):
             raise InputError(f"the words {listing(new)} were not found on the first pass")
         # In a wide table, any other columns were not asked for.
         chosen = corpus.only(np.arange(len(corpus.vocabulary)) < len(known))
-        return self.prepare(replace(chosen, levels=profile.levels))
+        return self.layout.prepare(replace(chosen, levels=profile.levels))
 
     def profile(self, data: Data) -> Profile:
         said, documents = zip(
