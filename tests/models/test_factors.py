@@ -372,3 +372,13 @@ def test_the_evidence_is_trusted_only_without_a_rotation():
     assert one.reliable
     assert 0 < one.log_evidence - elbo - np.log(2) < 0.5
     assert not emvb.evidence(emvb.PPCA(2), simulated(60, 4), method="importance").reliable
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_spare_factor_finds_the_best_of_many_optima(seed):
+    x, model = simulated(100, 9, 2, seed), emvb.FactorAnalysis(4)
+    rng, found = np.random.default_rng(seed), []
+    for _ in range(5):
+        start = {"loadings": rng.normal(size=(9, 4)), "noise_variances": rng.uniform(0.05, 1, 9)}
+        found.append(emvb.fit(model, x, init=start, max_iter=60).log_likelihood)
+    assert emvb.fit(model, x).log_likelihood > max(found) - 1e-4

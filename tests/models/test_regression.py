@@ -308,9 +308,13 @@ def test_a_response_that_ignores_the_predictors(kind):
 def test_constant_and_collinear_columns_are_named():
     frame = simulated().assign(flat=7.0, twin=lambda t: 2 * t["x0"])
     plain = emvb.fit(Regression("y ~ x0 + x1"), frame, "least-squares")
-    with pytest.warns(emvb.EmvbWarning, match="left out 'flat', 'twin'"):
+    with pytest.warns(emvb.EmvbWarning, match="no weight to 'flat', 'twin'"):
         fit = emvb.fit(Regression("y ~ x0 + x1 + flat + twin"), frame, "least-squares")
     assert fit.bic == pytest.approx(plain.bic)
+    weights, errors = plain.parameters["coefficients"], fit.standard_errors["coefficients"]
+    np.testing.assert_allclose(fit.parameters["coefficients"], [*weights, 0, 0])
+    assert np.isnan(errors).tolist() == [True, False, True, True]
+    assert errors[1] == pytest.approx(plain.standard_errors["coefficients"][1], rel=1e-5)
     for kind in KINDS:
         with pytest.warns(emvb.EmvbWarning, match="'flat'"):
             fit = emvb.fit(Regression("y ~ x0 + x1 + flat + twin", kind), frame)

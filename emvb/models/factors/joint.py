@@ -27,6 +27,8 @@ MEAN_FIELD = "mean-field"
 #: A factor is in use if its signal-to-noise ratio is over this share of √(columns / rows), which
 #: is the least that can be told from noise.
 _IN_USE = 0.1
+#: The loop keeps a dozen copies of the loadings' posterior precisions for each start.
+_LARGEST_POSTERIOR = 4_000_000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,6 +73,10 @@ class FactorJoint(FactorBlocks):
 
     def check_estimable(self, data: Data) -> None:
         trouble.check(self.profile, self.factors, self.isotropic, self._is_unconstrained)
+        if self._chooses_size and (size := self.d * self.factors**2) > _LARGEST_POSTERIOR:
+            raise InputError(
+                f"columns × k² is {size:,}, past vb's limit of {_LARGEST_POSTERIOR:,}; lower k"
+            )
 
     @property
     def _is_unconstrained(self) -> bool:

@@ -19,8 +19,9 @@ from emvb.models.factors.expansion import HEYWOOD
 
 #: Up to this many columns, whole eigendecompositions and Fisher informations are cheap.
 _SMALL = 100
-#: Other optima are sought if the weakest factor's eigenvalue is under this multiple of the next.
-_CLEAR_GAP = 2.0
+#: Other optima are sought if the weakest factor's eigenvalue is under this multiple of the next,
+#: or if one column has this share of a factor to itself.
+_CLEAR_GAP, _LONE = 2.0, 0.7
 _LOW_NOISE = 0.02
 _STEPS, _COSTLY_STEPS = 40, 3
 
@@ -173,7 +174,7 @@ class Search:
             root, _given_noise(root, np.maximum(noise, floor)[None], k), floor, tolerance
         )
         weak = found.values[0, k - 1] < _CLEAR_GAP * found.values[0, -1]
-        doubtful = thorough and (weak or found.noise.min() <= _LOW_NOISE)
+        doubtful = thorough and (weak or np.vecdot(found.vectors, found.vectors).max() > _LONE)
         if others := max(count - 1, doubtful * min(16, 500 // d)):
             # Optima mostly differ in which columns have no noise.
             shares, chances = self.rng.uniform(0.1, 1, (others, d)), self.rng.random((others, d))
@@ -214,8 +215,11 @@ class Search:
             price = size * (d - (size - 1) / 2) * np.log(max(self.n, 3)) / 2
             criteria.append(self.n * found[-1].misfit[0] + price)
             size += max(size // 5, 1)
-        chosen = [found[i] for i in np.argsort(criteria)]
-        chosen.insert(0 if count == 1 else min(count - 1, 3), self._optima(k, 1))
+        ranked, found = np.argsort(criteria).tolist(), [*found, self._optima(k, 1)]
+        # A lone start has a factor to spare, since it could shed one but not gain one.
+        ranked = [ranked[0] + 1] if count == 1 and ranked else ranked
+        ranked.insert(min(max(count - 1, 1), 3), -1)
+        chosen = [found[i] for i in ranked]
         loadings, noise = np.zeros((count, d, k)), np.empty((count, d))
         for member in range(count):
             own = chosen[member % len(chosen)]

@@ -207,13 +207,11 @@ class RegressionJoint(Joint):
         return [reason * bool(noise > self.exact_fit) for noise in beliefs[NOISE].mean]
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
-        basis, remarks = self.basis, []
-        if aliased := basis.design.aliased:
-            remarks.append(f"left out {listing(aliased)}: constant, or made of earlier terms")
-        if basis.sites is None and not basis.scale.all():
-            constant = listing([basis.terms[j] for j in np.flatnonzero(basis.scale == 0)])
-            remarks.append(f"{constant}: constant, so the data say nothing about its weight")
-        return remarks
+        basis = self.basis
+        if basis.sites is not None or basis.scale.all():
+            return []
+        constant = listing([basis.terms[j] for j in np.flatnonzero(basis.scale == 0)])
+        return [f"{constant}: constant, so the data say nothing about its weight"]
 
     # What a fit reports.
 

@@ -29,15 +29,20 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """A few rows with the same weighted sums of products as the data's [1, φ, y − origin]."""
+    """A few rows with the same weighted sums of products as the data's [1, φ, y − origin].
+
+    Attributes:
+        aliased: (p,) the functions to which the pseudo-inverse gives no weight.
+    """
 
     root: Array
     n: float
+    aliased: Array
 
     @classmethod
     def merged(cls, parts: Iterable["Summary"]) -> "Summary":
         def both(one: Summary, other: Summary) -> Summary:
-            return cls(stacked_root(one.root, other.root), one.n + other.n)
+            return cls(stacked_root(one.root, other.root), one.n + other.n, one.aliased)
 
         return reduce(both, parts)
 
@@ -61,8 +66,8 @@ class Summary:
 
     @cached_property
     def _standardised_axes(self) -> tuple[Array, Array, Array]:
-        lengths = np.linalg.norm(self.features, axis=0)
-        lengths[lengths == 0] = 1
+        lengths = np.where(self.aliased, np.inf, np.linalg.norm(self.features, axis=0))
+        lengths[lengths == 0] = np.inf
         left, sizes, right = singular_axes(self.features / lengths)
         return left, sizes, right / lengths[:, None]
 
@@ -120,6 +125,11 @@ class Basis:
         return self.design.names[self.design.has_intercept :]
 
     @property
+    def aliased(self) -> Array:
+        """(p,) for least squares, the terms that are constant or made of earlier ones."""
+        return self.design.extras.get("aliased", np.zeros(self.size)) > 0
+
+    @property
     def sites(self) -> Array | None:
         """(p, terms) where the kernels stand, if there are any."""
         return self.design.extras.get("kernel_sites")
@@ -146,7 +156,8 @@ class Basis:
             return rows if data.weights is None else rows * np.sqrt(piece.weights)[:, None]
 
         shape = len(data), self.size + 2
-        return Summary(square_root(lambda: map(augmented, self.pieces(data)), shape), data.n)
+        root = square_root(lambda: map(augmented, self.pieces(data)), shape)
+        return Summary(root, data.n, self.aliased)
 
 
 def _kernels(x: Array, sites: Array, widths: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
+from emvb.data.columns import listing
 from emvb.graph import Factor, Graph
 from emvb.joint import Quantity
 from emvb.kernels.linalg import invert
@@ -96,7 +97,7 @@ class DirectJoint(RegressionJoint):
 
     def _inverse(self, summary: Summary) -> Array:
         """Kernels shade into collinearity, and are cut off where their weights' covariance, which
-        squares the condition number, would be lost in rounding. Terms are already independent."""
+        squares the condition number, would be lost in rounding. Aliased terms are out already."""
         return summary.pseudo_inverse(0 if self.basis.sites is None else 1e-7)
 
     def learn(self, name: str, statistics: Summary, beliefs: Beliefs) -> Any:
@@ -113,16 +114,22 @@ class DirectJoint(RegressionJoint):
         noise = summary.n / self._errors(summary, points).misfit
         return points | {NOISE: Point(np.minimum(noise, 100 * self.exact_fit))}
 
+    @property
+    def redundant(self) -> int:
+        return int(self.basis.aliased.sum()) * self._is_least_squares
+
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
-        remarks, summary = super().remarks(fitted, data), self.summary(data)
-        if self._is_least_squares:
-            rank = round(float(np.vecdot(self._inverse(summary), summary.features.T).sum()))
-            if rank < self.basis.size:
-                remarks.append(
-                    f"only {rank:,} of the {self.basis.size:,} basis functions are independent, so "
-                    "these are the smallest of the weights that fit best, and BIC counts too many"
-                )
-        return remarks
+        basis, summary = self.basis, self.summary(data)
+        if not self._is_least_squares:
+            return super().remarks(fitted, data)
+        if basis.aliased.any():
+            names = listing([basis.terms[j] for j in np.flatnonzero(basis.aliased)])
+            return [f"gave no weight to {names}: constant, or made of earlier terms"]
+        rank = round(float(np.vecdot(self._inverse(summary), summary.features.T).sum()))
+        return [
+            f"only {rank:,} of the {basis.size:,} basis functions are independent, so these are "
+            "the smallest of the weights that fit best, and BIC counts too many"
+        ] * (rank < basis.size)
 
     # What a fit reports.
 

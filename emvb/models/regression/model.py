@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from emvb.data import Data
+from emvb.data.design import Design
 from emvb.data.profile import Profile
 from emvb.errors import InputError
 from emvb.joint import Joint
@@ -52,24 +53,20 @@ class Regression(FormulaModel):
                 raise InputError('width belongs to a kernel: add kernel = "gaussian"')
             object.__setattr__(self, "width", _widths(self.width))
 
-    @property
-    def full_rank(self) -> bool:  # type: ignore[override]
-        """A prior shares a weight out among collinear columns, but least squares cannot."""
-        return self.precisions == "none" and self.kernel is None
-
     def profile(self, data: Data) -> Profile:
         profile = super().profile(data)
-        design = self.design(profile)
+        design, extras = self.design(profile), {}
         if len(design.names) == design.has_intercept:
-            constant = f" ({design.aliased[0]} is constant)" if design.aliased else ""
-            raise InputError(f"the formula has no predictor to regress on{constant}")
+            raise InputError("the formula has no predictor to regress on")
         if design.response_scale == 0:
             raise InputError(f"the response {design.response} is constant, so there is no noise")
-        if self.kernel is None:
-            return profile
-        return replace(
-            profile, extras={**profile.extras, **kernel_extras(design, data, self.width)}
-        )
+        if self.kernel:
+            extras = kernel_extras(design, data, self.width)
+        elif self.precisions == "none":
+            aliased = set(Design.learn(design.formula, data, full_rank=True).aliased)
+            terms = design.names[design.has_intercept :]
+            extras = {"aliased": np.array([float(term in aliased) for term in terms])}
+        return replace(profile, extras={**profile.extras, **extras})
 
     def assemble(self, setting: Setting) -> Joint:
         basis = Basis.of(self.design(setting.profile))

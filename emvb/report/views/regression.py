@@ -112,10 +112,7 @@ def _weights(fits: Mapping[str, Fit], basis: Basis) -> Gallery:
     for method, fit in fits.items():
         sd = (fit.posterior_sd or fit.latent_sd).get("coefficients", np.nan)
         pairs = np.column_stack(np.broadcast_arrays(fit.parameters["coefficients"], sd))
-        # Least squares leaves out a term that is made of others.
-        found = dict(zip(_basis(fit).terms, pairs, strict=True))
-        table = np.array([found.get(term, (np.nan, np.nan)) for term in basis.terms])
-        estimates[method] = table * basis.unit[:, None]
+        estimates[method] = pairs * basis.unit[:, None]
     sizes = np.fmin.reduce([np.abs(table[:, 0]) for table in estimates.values()])
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_WEIGHTS])
 
