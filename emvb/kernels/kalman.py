@@ -12,21 +12,12 @@ a whole *run* of rows, which lasts until the pattern of empty cells changes or t
 `rows` is (rows, d) with NaN for an empty cell. Sequence s covers rows edges[s] to edges[s + 1].
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from emvb.arrays import Array
-from emvb.kernels.simd import helper
-
-#: A covariance has settled when a step changes it by no more than rounding might.
-_ROUNDING = 4e-15
-
-# Counting references to views would take longer than the arithmetic, so these kernels go without,
-# and are handed all the room that they need.
-_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
+from emvb.kernels.conditioning import bare_kernel, deflate, dot, multiply, observe, settle
 
 
 class System(NamedTuple):
@@ -103,79 +94,7 @@ def _room(d: int, k: int) -> tuple[Array, Array, Array]:
     return np.zeros((8, k, k)), np.zeros((d, k + 1)), np.zeros((2, 1, k))
 
 
-@helper
-def _multiply(left: Array, right: Array, product: Array) -> None:
-    """product = left rightᵀ."""
-    for i in range(len(left)):
-        for j in range(len(right)):
-            product[i, j] = _dot(left, i, right, j)
-
-
-@helper
-def _dot(left: Array, i: int, right: Array, j: int) -> float:
-    total = 0.0
-    for c in range(left.shape[1]):
-        total += left[i, c] * right[j, c]
-    return total
-
-
-@helper
-def _replace(old: Array, new: Array) -> bool:
-    """Copy the lower triangle of `new` to both of `old`'s, and say whether it had settled."""
-    settled = True
-    for i in range(len(new)):
-        for j in range(i + 1):
-            settled &= (new[i, j] - old[i, j]) ** 2 <= _ROUNDING**2 * new[i, i] * new[j, j]
-            old[i, j] = old[j, i] = new[i, j]
-    return settled
-
-
-@helper
-def _deflate(x: Array, p: Array, q: Array, j: int, size: float, work: Array) -> None:
-    """X ← (I − p qᵀ) X (I − q pᵀ) + size p pᵀ, with row j of p and of q.
-
-    This is Joseph's form. Its second factor removes the rounding error that the first one leaves,
-    which keeps X positive and accurate when a cell is far more precise than its forecast.
-    """
-    for i in range(len(x)):
-        along = _dot(x, i, q, j)
-        for c in range(len(x)):
-            x[i, c] -= along * p[j, c]
-    for c in range(len(x)):
-        along = -size * p[j, c]
-        for i in range(len(x)):
-            along += q[j, i] * x[i, c]
-        work[0, c] = along
-    for i in range(len(x)):
-        for c in range(i + 1):
-            x[i, c] = x[c, i] = x[i, c] - p[j, i] * work[0, c]
-
-
-@_kernel
-def _observe(
-    covariance: Array, loadings: Array, noise: Array, row: Array, gains: Array, work: Array
-) -> float:
-    """Condition on a row's cells in turn, and return ln of the density's height at its mean.
-
-    A cell's row of `gains` becomes its gain K, and then 1 / F, the precision of its innovation.
-    """
-    k, height = len(covariance), 0.0
-    for j in range(len(row)):
-        if np.isnan(row[j]):
-            continue
-        variance = noise[j]
-        for i in range(k):
-            gains[j, i] = _dot(covariance, i, loadings, j)
-            variance += gains[j, i] * loadings[j, i]
-        gains[j, k] = 1 / variance if noise[j] >= 0 else np.nan
-        for i in range(k):
-            gains[j, i] *= gains[j, k]
-        _deflate(covariance, gains, loadings, j, noise[j], work)
-        height += math.log(gains[j, k] / (2 * math.pi)) / 2
-    return height
-
-
-@_kernel
+@bare_kernel
 def _forward(
     initial_mean: Array,
     initial_covariance: Array,
@@ -203,7 +122,7 @@ def _forward(
         transition, loadings = transitions[m], all_loadings[m]
         states, errors, run, height = all_states[m], all_errors[m], 0, 0.0
         for s in range(len(edges) - 1):
-            _replace(ahead, initial_covariance[m])
+            settle(ahead, initial_covariance[m])
             for i in range(k):
                 states[edges[s], i] = initial_mean[m, i]
             settled = False
@@ -216,18 +135,18 @@ def _forward(
                         for c in range(k):
                             covariances[m, run, i, c] = now[i, c] = ahead[i, c]
                     run += 1
-                    height = _observe(now, loadings, noise[m], rows[t], gains, work)
-                    _multiply(transition, now, work)
+                    height = observe(now, loadings, noise[m], rows[t], gains, work)
+                    multiply(transition, now, work)
                     for i in range(k):
                         for c in range(i + 1):
-                            now[i, c] = _dot(work, i, transition, c) + state_covariance[m, i, c]
-                    settled = _replace(ahead, now) and not every_row
+                            now[i, c] = dot(work, i, transition, c) + state_covariance[m, i, c]
+                    settled = settle(ahead, now) and not every_row
 
                 distance = 0.0
                 for i in range(k):
                     mean[0, i] = states[t, i]
                 for j in range(d):
-                    error = rows[t, j] - offsets[m, j] - _dot(loadings, j, mean, 0)
+                    error = rows[t, j] - offsets[m, j] - dot(loadings, j, mean, 0)
                     errors[t, j] = error
                     if not np.isnan(rows[t, j]):
                         distance += error * error * gains[j, k]
@@ -235,10 +154,10 @@ def _forward(
                             mean[0, i] += gains[j, i] * error
                 normalisers[m, t] = height - distance / 2
                 for i in range(k if t + 1 < edges[s + 1] else 0):
-                    states[t + 1, i] = drift[m, i] + _dot(transition, i, mean, 0)
+                    states[t + 1, i] = drift[m, i] + dot(transition, i, mean, 0)
 
 
-@_kernel
+@bare_kernel
 def _add_dynamics(
     sums: Array, weight: float, state: Array, carried: Array, noise: Array, curvature: Array
 ) -> None:
@@ -248,13 +167,13 @@ def _add_dynamics(
         for j in range(k):
             sums[i, j] += weight * state[i, j]
         for c in range(k):
-            taken = weight * _dot(noise, i, curvature, c)
+            taken = weight * dot(noise, i, curvature, c)
             for j in range(k):
                 sums[k + i, k + j] -= taken * noise[j, c]
                 sums[j, k + i] = sums[k + i, j] = sums[k + i, j] - taken * carried[j, c]
 
 
-@_kernel
+@bare_kernel
 def _unobserve(
     curvature: Array,
     state: Array,
@@ -277,19 +196,19 @@ def _unobserve(
             continue
         precision = gains[j, k]
         for i in range(k):
-            work[0, i] = _dot(curvature, i, gains, j)
+            work[0, i] = dot(curvature, i, gains, j)
             precision += work[0, i] * gains[j, i]
         sums[j, k, k] -= weight * noise[j] ** 2 * precision
         for i in range(k):
-            sums[j, i, k] += weight * noise[j] * (_dot(covariance, i, work, 0) - gains[j, i])
+            sums[j, i, k] += weight * noise[j] * (dot(covariance, i, work, 0) - gains[j, i])
             sums[j, k, i] = sums[j, i, k]
             for c in range(k):
                 sums[j, i, c] += weight * state[i, c]
                 covariance[i, c] += gains[j, i] * gains[j, c] / gains[j, k]
-        _deflate(curvature, loadings, gains, j, gains[j, k], work)
+        deflate(curvature, loadings, gains, j, gains[j, k], work)
 
 
-@_kernel
+@bare_kernel
 def _backward(
     transitions: Array,
     state_covariance: Array,
@@ -332,41 +251,41 @@ def _backward(
                 if not firsts[m, first]:
                     continue
                 run -= 1
-                _replace(filtered, covariances[m, run])
-                _observe(filtered, loadings, noise[m], errors[first], gains, work)
-                _multiply(filtered, transitions[m], carried)
+                settle(filtered, covariances[m, run])
+                observe(filtered, loadings, noise[m], errors[first], gains, work)
+                multiply(filtered, transitions[m], carried)
 
                 left, settled = end - first, False
                 while left:
                     repeats = left if settled else 1
                     weight = weights[s] * repeats
-                    _multiply(reverse, later, work)
-                    _multiply(work, reverse, curvature)
-                    _multiply(filtered, curvature, work)
+                    multiply(reverse, later, work)
+                    multiply(work, reverse, curvature)
+                    multiply(filtered, curvature, work)
                     for i in range(k):
                         for c in range(i + 1):
-                            state[i, c] = state[c, i] = filtered[i, c] - _dot(work, i, filtered, c)
+                            state[i, c] = state[c, i] = filtered[i, c] - dot(work, i, filtered, c)
                     if first + left < edges[s + 1]:
                         _add_dynamics(dynamics[m], weight, state, carried, shock_covariance, later)
-                    _replace(covariance, filtered)
+                    settle(covariance, filtered)
                     _unobserve(
                         curvature, state, covariance, loadings, noise[m], errors[first], gains,
                         weight, outputs[m], work,
                     )  # fmt: skip
-                    settled = _replace(later, curvature)
+                    settled = settle(later, curvature)
                     left -= repeats
-                _replace(covariances[m, run], state)
+                settle(covariances[m, run], state)
 
                 for t in range(end - 1, first - 1, -1):
                     for i in range(k):
-                        shocks[m, t, i] = _dot(shock_covariance, i, slope_later, 0)
-                        slope[0, i] = _dot(reverse, i, slope_later, 0)
+                        shocks[m, t, i] = dot(shock_covariance, i, slope_later, 0)
+                        slope[0, i] = dot(reverse, i, slope_later, 0)
                     for i in range(k):
-                        states[t, i] += _dot(filtered, i, slope, 0)
+                        states[t, i] += dot(filtered, i, slope, 0)
                     for j in range(d - 1, -1, -1):
                         innovation = errors[t, j]
                         if not np.isnan(innovation):
-                            pull = innovation * gains[j, k] - _dot(slope, 0, gains, j)
+                            pull = innovation * gains[j, k] - dot(slope, 0, gains, j)
                             errors[t, j] = noise[m, j] * pull
                             for i in range(k):
                                 states[t, i] += gains[j, i] * innovation

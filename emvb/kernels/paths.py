@@ -15,18 +15,22 @@ def add_products(
     states: Array,
     errors: Array,
     shocks: Array,
+    origins: Array,
     edges: Array,
     weights: Array,
     outputs: Array,
     dynamics: Array,
+    start: Array,
 ) -> None:
-    """Fill in Σ z zᵀ, for z = (1, x_t, v_tj) and for z = (1, x_t, w_t).
+    """Fill in Σ z zᵀ, for z = (1, x_t, v_tj), for (1, x_t, w_t) and for (1, x_1 − origin).
 
     Args:
         states, errors, shocks: x (batch, rows, k), v (batch, rows, d) with NaN for an empty cell,
             and w (batch, rows, k), which is not read in a sequence's last row.
+        origins: (batch, k).
         weights: One for each sequence.
-        outputs, dynamics: Zeros, (batch, d, k + 2, k + 2) and (batch, 2k + 1, 2k + 1).
+        outputs, dynamics, start: Zeros, (batch, d, k + 2, k + 2), (batch, 2k + 1, 2k + 1) and
+            (batch, k + 1, k + 1).
     """
     k, d = states.shape[2], errors.shape[2]
     z, complete = np.ones(2 * k + 1), np.empty((k + 1, k + 1))
@@ -35,6 +39,11 @@ def add_products(
         complete.fill(0.0)
         for s in range(len(weights)):
             weight = weights[s]
+            for i in range(k):
+                z[1 + i] = states[m, edges[s], i] - origins[m, i]
+            for i in range(k + 1):
+                for c in range(k + 1):
+                    start[m, i, c] += weight * z[i] * z[c]
             for t in range(edges[s], edges[s + 1]):
                 for i in range(k):
                     z[1 + i], z[1 + k + i] = states[m, t, i], shocks[m, t, i]

@@ -14,8 +14,8 @@ FIRST_LEVEL = {"initial_mean": 0.0, "initial_variance": 1e7}
 LEVELS = [(100, 0.1), (2_000, 0.01), (100_000, 0.1)]
 #: Rows, columns and coordinates.
 SYSTEMS = [(200, 4, 2), (2_000, 20, 4)]
-#: pykalman is stopped after this many seconds, or this near to emvb's log-likelihood.
-PATIENCE, NEAR = 5.0, 0.001
+#: pykalman is stopped after this many times emvb's time, or this near to its log-likelihood.
+PATIENCE, NEAR = 50, 0.001
 
 
 def local_level(n, ratio):
@@ -35,7 +35,7 @@ def against_statsmodels(n, ratio):
     def ours():
         found["ours"] = emvb.fit(model, y, threads=1).log_likelihood
 
-    peer, own = seconds(theirs, ours, repeats=1 if n > 10_000 else 7, warm_up=n <= 10_000)
+    peer, own = seconds(theirs, ours, repeats=1 if n > 10_000 else 15, warm_up=n <= 10_000)
     lead = found["ours"] - found["theirs"]
     return (
         f"{n:,}",
@@ -51,7 +51,7 @@ def against_pykalman(name, model, y, peer, learned):
     fit = emvb.fit(model, y, threads=1)
     (own,) = seconds(lambda: emvb.fit(model, y, threads=1), warm_up=False)
     peer, spent, behind = peer(fit), 0.0, np.inf
-    while spent < PATIENCE and behind > NEAR:
+    while spent < PATIENCE * own and behind > NEAR:
         start = time.perf_counter()
         peer.em(y, n_iter=1, em_vars=["observation_covariance", *learned])
         peer.observation_covariance = np.diag(peer.observation_covariance.diagonal())
@@ -97,5 +97,5 @@ if __name__ == "__main__":
         title = "Milliseconds to fit a local level: statsmodels and emvb"
         table(title, ["rows", "UnobservedComponents", *ending], rows)
         cases = [*(level_case(*s) for s in LEVELS[:2]), *(system_case(*s) for s in SYSTEMS)]
-        title = f"Milliseconds to fit: pykalman's EM, for up to {PATIENCE:g} s, and emvb"
+        title = f"Milliseconds to fit: pykalman's EM, for up to {PATIENCE} times as long, and emvb"
         table(title, ["model, rows", "pykalman", *ending], (against_pykalman(*c) for c in cases))

@@ -48,6 +48,7 @@ def test_the_nile_matches_the_reference(nile):
     assert fit.log_likelihood == pytest.approx(-641.5855783, abs=1e-6)
     assert list(fit.parameters.values()) == pytest.approx([15099.686, 1468.500], rel=1e-5)
     assert list(fit.standard_errors.values()) == pytest.approx([3146.02, 1280.24], rel=1e-4)
+    assert fit.predictions(nile)["log_density"].sum() == pytest.approx(fit.log_likelihood)
     smoothed = pd.DataFrame(fit.predictions(nile)).iloc[[0, 49, 99]]
     np.testing.assert_allclose(smoothed["level"], [1111.21838, 834.76492, 798.38652], rtol=1e-6)
     np.testing.assert_allclose(smoothed["level_sd"] ** 2, [4029.943, 2326.347, 4031.567], rtol=1e-5)
@@ -121,6 +122,13 @@ def test_the_reported_parameters_have_the_reported_likelihood():
     value, mean, _ = dense(System(*(fit.parameters[name] for name in System._fields)), y)
     assert fit.log_likelihood == pytest.approx(value, abs=1e-7)
     np.testing.assert_allclose(fit.predict(y).ravel(), mean, atol=1e-6)
+
+
+def test_a_fits_parameters_can_be_simulated_from():
+    fit = emvb.fit(SYSTEM, rows_for(SYSTEM))
+    again = SYSTEM.simulate(5, fit.parameters).parameters
+    for name, value in fit.parameters.items():
+        np.testing.assert_allclose(again[name], value, atol=1e-12)
 
 
 def test_the_truth_is_recovered():

@@ -45,9 +45,9 @@ class ChainModel(Model):
         is their mean.
         """
         profile = super().profile(data)
-        count, first, second = np.sum(list(data.map(_changes)), axis=0)
+        count, first, second = sum(data.map(_changes), np.zeros((3, 1)))
         noise = np.where(second > 0, second / count / 2, profile.variance)
-        return replace(profile, extras={"noise": noise, "trend": np.nan_to_num(first / count)})
+        return replace(profile, extras={"noise": noise, "trend": first / np.maximum(count, 1e-300)})
 
 
 def _changes(data: Data) -> Array:
@@ -244,7 +244,7 @@ class Chain(Joint):
         results: Parameters = {}
         for name, (mean, sd) in self.moments(fitted, data).items():
             results |= {name: mean, f"{name}_sd": sd}
-        return results
+        return results | {"log_density": fitted.average(data)}
 
     def sample(
         self, points: Beliefs, lengths: Array, rng: Rng, like: Array | None = None

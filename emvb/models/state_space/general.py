@@ -79,7 +79,9 @@ class StateSpace(ChainModel):
         """Holding a block that was to be estimated releases none of the conventions."""
         before, after = self._conventions(self.fixed), self._conventions({**self.fixed, **values})
         kept = {n: v for n, v in before.items() if n not in after and n not in self.fixed}
-        return super().holding(kept | dict(values))
+        # So that a fit's parameters can be handed back whole, to `simulate` for instance.
+        blocks = {name: value for name, value in values.items() if name != "eigenvalue_moduli"}
+        return super().holding(kept | blocks)
 
     def assemble(self, setting: Setting) -> Joint:
         many = setting.profile.extras.get("starts", [1])[0] >= _SEQUENCES * (self.k + 1)

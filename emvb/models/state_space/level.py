@@ -26,7 +26,7 @@ _EQUATIONS = {NOISE: "outputs", LEVEL: "dynamics"}
 #: The scan for starts tries as many ratios of the variances as make about this many rows in all.
 _SCANNED, _FEWEST, _MOST = 20_000, 8, 20
 #: The nudge that gives Newton's method its curvature, and the gain in nats at which it stops.
-_NUDGE, _SETTLED = 1e-6, 1e-7
+_NUDGE, _SETTLED = 1e-6, 1e-5
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ class Level(Chain):
     def declare(self, setting: Setting) -> dict[str, Block]:
         profile, unit = setting.profile, noise_of(setting.profile).reshape(())
         # A simulation has no data to follow, and starts at 0.
-        setting.hyperparameter("initial_mean", np.nan_to_num(profile.mean[0]), above=-np.inf)
+        blank = np.isnan(unit)
+        setting.hyperparameter("initial_mean", 0.0 if blank else profile.mean[0], above=-np.inf)
         wide = 100 * np.maximum(profile.variance[0], unit)
-        setting.hyperparameter("initial_variance", np.nan_to_num(wide))
+        setting.hyperparameter("initial_variance", 0.0 if blank else wide)
         blocks = variance_block(setting, NOISE, "observation", unit, (), conjugate=True)
         return blocks | variance_block(setting, LEVEL, "level", unit, (), conjugate=True)
 
@@ -76,7 +77,7 @@ class Level(Chain):
 
     @cached_property
     def origin(self) -> float:
-        return float(np.nan_to_num(self.profile.mean[0]))
+        return 0.0 if np.isnan(mean := self.profile.mean[0]) else float(mean)
 
     def system(self, beliefs: Beliefs) -> System:
         """Under VB, each variance is 1 / E[1 / variance], which is what `typical` gives."""
@@ -116,7 +117,7 @@ class Level(Chain):
         self, name: str, statistics: Statistics, beliefs: Beliefs, bold: bool = False
     ) -> InverseGamma:
         regression = getattr(statistics, _EQUATIONS[name])
-        count, squares = regression.squares(regression.origin, bold)
+        count, squares = regression.squares(bold=bold)
         return self.blocks[name].base.updated(count[:, 0], squares[:, 0])
 
     def leap(self, statistics: Statistics, beliefs: Beliefs) -> Beliefs:
@@ -154,7 +155,7 @@ class Level(Chain):
             if not value[0] > best:
                 if retreat is None:
                     break
-                sds, retreat = retreat, None
+                sds, retreat = roots(self.leap(*retreat)), None
                 continue
             points, best = points | at(tried[:1]), value[0]
             slopes = 2 * tried * np.transpose([self._slope(n, statistics, trial) for n in names])
@@ -167,7 +168,7 @@ class Level(Chain):
             sds = np.maximum(np.abs(sds * (1 + step)), least)
             if slope @ step < _SETTLED:
                 return points | at(sds[None]), spent
-            retreat = roots(self.leap(statistics, trial))
+            retreat = statistics, trial
         return points, spent
 
     def _slope(self, name: str, statistics: Statistics, points: Beliefs) -> Array:
@@ -200,18 +201,18 @@ class Level(Chain):
         trials |= {name: self.blocks[name].guess.repeat(size) for name in trials.keys() - self.free}
         whole = self.shard(data, Span(slice(0, n), self.layout.edges(data)))
 
-        def likelihood(factor: float) -> Array:
-            pieces = (
-                {name: Point(factor * own[i : i + step]) for name, own in trials.items()}
-                for i in range(0, size, step)
-            )
-            return np.concatenate([self.local_step(piece)(whole).bound for piece in pieces])
-
-        values, scale = likelihood(1), 1.0
         changes = whole.encoded.seen[:, 0] @ whole.frequencies - whole.encoded.weights.sum()
-        if len(self.free) == 2 and n < _SCANNED and changes > 0:
+        rescales = len(self.free) == 2 and n < _SCANNED and changes > 0
+        tried = {name: np.append(own, 2 * own) if rescales else own for name, own in trials.items()}
+        pieces = (
+            {name: Point(own[i : i + step]) for name, own in tried.items()}
+            for i in range(0, len(tried[NOISE]), step)
+        )
+        values, scale = np.concatenate([self.local_step(own)(whole).bound for own in pieces]), 1.0
+        if rescales:
             # With both variances times c, ln p = a − changes × (ln c + scale / c) / 2.
-            scale = np.clip(4 * (likelihood(2) - values) / changes + 2 * np.log(2), 0.1, 10)
+            values, doubled = values.reshape(2, size)
+            scale = np.fmax(4 * (doubled - values) / changes + 2 * np.log(2), 0.1)
             values = values + changes * (scale - 1 - np.log(scale)) / 2
         return {name: np.log(scale * own) for name, own in trials.items()}, values
 
@@ -219,7 +220,8 @@ class Level(Chain):
         moments = self.moments(fitted, data)
         columns = (*moments["signal"], *moments["forecast"])
         names = ("level", "level_sd", "forecast", "forecast_sd")
-        return {name: column[:, 0] for name, column in zip(names, columns, strict=True)}
+        results = {name: column[:, 0] for name, column in zip(names, columns, strict=True)}
+        return results | {"log_density": fitted.average(data)}
 
     def sample(
         self, points: Beliefs, lengths: Array, rng: Rng, like: Array | None = None

@@ -63,15 +63,15 @@ class Regression:
         by_noise = precision @ self.products[..., p:, p:] @ precision / 2
         return precision @ self.products[..., p:, :p], by_noise
 
-    def squares(self, coefficients: Array, bold: bool = False) -> tuple[Array, Array]:
+    def squares(self, coefficients: Array | None = None, bold: bool = False) -> tuple[Array, Array]:
         """A count and a sum of squares (batch, groups), whose ratio updates a scalar variance.
 
         EM's count is the number of residuals, most of which only repeat the old variance when that
         is small. MacKay (1992) takes the same amount off both, which leaves the fixed point alone:
         the `bold` count is Σ (1 − Var e / variance), and the squares are Σ (E e)².
         """
-        excess, noise = self.excess(coefficients)[..., 0, 0], self.noise[..., 0, 0]
-        count = self.count
+        excess = self.products if coefficients is None else self.excess(coefficients)
+        count, excess, noise = self.count, excess[..., -1, -1], self.noise[..., 0, 0]
         if bold:
             effective = self.resolved[..., 0, 0] / noise
             # The variance falls at most tenfold, since the other blocks may yet call it back.
@@ -144,10 +144,9 @@ def summarise(
     """The statistics of q(x), from its means and its summed covariances."""
     size, d, k = system.loadings.shape
     outputs, dynamics = np.zeros((size, d, k + 2, k + 2)), np.zeros((size, 1, 2 * k + 1, 2 * k + 1))
-    paths.add_products(*means, edges, weights, outputs, dynamics[:, 0])
-    first = np.ones((size, 1, len(weights), k + 1))
-    first[:, 0, :, 1:] = means.states[:, edges[:-1]] - system.initial_mean[:, None]
-    start = (first.mT * weights) @ first
+    start = np.zeros((size, 1, k + 1, k + 1))
+    sums = outputs, dynamics[:, 0], start[:, 0]
+    paths.add_products(*means, system.initial_mean, edges, weights, *sums)
     initial = spread.start - weights.sum() * system.initial_covariance
 
     def regression(products: Array, covariance: Array, origin: Array, noise: Array) -> Regression:

@@ -77,8 +77,8 @@ def section(results: Results) -> Iterator[Block]:
     if "loadings" in joint.blocks:
         labels = [f"state {i}" for i in range(min(joint.dimension, _MOST_PANELS))]
         caption = (
-            "The smoothed states, less their means. Each method has its own origin and scale, so "
-            "compare their shapes."
+            "The smoothed states, less their means. Each method has its own scale, and a q with "
+            "independent coordinates its own axes too, so compare their shapes."
         )
         yield Gallery(panels("state", "Smoothed {}", labels), caption, methods)
     caption = (
