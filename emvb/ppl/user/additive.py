@@ -1,5 +1,6 @@
 """Taking a log-density apart into terms that add up, so that each touches few latent variables."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytensor.scalar as ps
 
 from emvb.ppl.user.tape.algebra import MatMul
-from emvb.ppl.user.tape.build import Tape, is_reduction, op_of
+from emvb.ppl.user.tape.build import Tape, axes_of, is_reduction, op_of
 from emvb.ppl.user.tape.indexing import Selection
 from emvb.ppl.user.tape.movement import Broadcast, Concatenate, Reshape, View
 from emvb.ppl.user.tape.pointwise import Check, Pointwise
@@ -113,18 +114,13 @@ def with_labels(tape: Tape, terms: list[Term]) -> tuple[list[Term], list[Variabl
     labels: list[Variable] = []
     replaced = []
     for term in terms:
-        nodes, chosen = ancestry([term.node]), {}
-        sums = [
-            node for node in nodes if is_reduction(node, "logsumexp") and term.part is Part.DATA
-        ]
-        varying = descendants(nodes, sums)
-        parts = list(summands(tape, term.node, varying)) if sums else []
-        others = set(ancestry(each for node, _ in parts for each in node.inputs))
+        nodes, chosen = ancestry([term.node]), dict[Node, Node]()
+        sums = [node for node in nodes if term.part is Part.DATA and _is_mixture(node)]
+        parts = list(summands(tape, term.node, descendants(nodes, sums))) if sums else []
+        # A sum that is used in any other way as well has to stay a sum.
+        used = Counter([*(n for n, _ in parts), *ancestry(x for n, _ in parts for x in n.inputs)])
         for node, weight in parts:
-            is_plain = (
-                node in sums and node.size > 1 and weight.is_all(1) and len(node.step.axes) == 1
-            )  # type: ignore[union-attr]
-            if is_plain and node not in others and sum(each is node for each, _ in parts) == 1:
+            if node in sums and weight.is_all(1) and used[node] == 1:
                 suffix = f"_{len(chosen)}" if chosen else ""
                 label, chosen[node] = _labelled(tape, node, f"{term.name}_component{suffix}")
                 labels.append(label)
@@ -132,9 +128,13 @@ def with_labels(tape: Tape, terms: list[Term]) -> tuple[list[Term], list[Variabl
     return replaced, labels
 
 
+def _is_mixture(node: Node) -> bool:
+    return is_reduction(node, "logsumexp") and node.size > 1 and len(axes_of(node)) == 1
+
+
 def _labelled(tape: Tape, total: Node, name: str) -> tuple[Variable, Node]:
     """A label for each element of a sum, and the term that it picks."""
-    (axis,), (scores,) = total.step.axes, total.inputs  # type: ignore[union-attr]
+    (axis,), (scores,) = axes_of(total), total.inputs
     label = Node(total.shape[:axis] + total.shape[axis + 1 :], "i")
     index, picked = tape.pad(label, total.ndim, axis), dict[Node, Node]()
 

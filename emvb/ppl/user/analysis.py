@@ -54,7 +54,8 @@ class Analysis:
     count: float
 
     @classmethod
-    def of(cls, reading: Reading) -> "Analysis":
+    def of(cls, reading: Reading, plain: "Analysis | None" = None) -> "Analysis":
+        """`plain` is that of the same model with more latent variables, if it has been made."""
         reading, rng = _with_parameters(reading), np.random.default_rng(0)
         coordinates = Coordinates([each.support for each in reading.parameters if each.support])
         if (size := len(coordinates.straight)) > MOST_COORDINATES:
@@ -65,11 +66,10 @@ class Analysis:
         initial = [each.initial[None, None] for each in reading.parameters]
         nearby = coordinates.theta(coordinates.of(initial) + 0.3 * rng.standard_normal(size))
         sites = Sites(reading.latents)
-        checks.confirm_density(
-            reading, [(nearby, sites.random(1, rng)), (initial, sites.initial[None, None])]
-        )
-
-        reading = reading if reading.latents else _with_components(reading)
+        if not plain:
+            points = [(nearby, sites.random(1, rng)), (initial, sites.initial[None, None])]
+            checks.confirm_density(reading, points)
+            reading = reading if reading.latents else _with_components(reading)
         (structure, whole), prior = _structure(reading, coordinates), Prior(reading, coordinates)
         route, exact = routing.propose(structure)
         if exact and not checks.is_confirmed(structure, whole, nearby, rng):
@@ -79,7 +79,10 @@ class Analysis:
         if exact and not (route := routing.costed(route, exact, nearby)).affordable:
             exact = None
         count = observations(reading).n
-        first = pilot.fly(structure, exact, coordinates, prior.functions(()), initial, count)
+        if plain:
+            first: Pilot | None = plain._extended(reading, coordinates)
+        else:
+            first = pilot.fly(structure, exact, coordinates, prior.functions(()), initial, count)
         if first is None:
             raise checks.impossible_data(reading, initial, rng)
         found = cls(reading, coordinates, prior, structure, route, exact, first, count)
@@ -90,6 +93,19 @@ class Analysis:
             COLLAPSED * count * np.maximum(first.information, 1) if sites.radices.all() else np.inf
         )
         return replace(found, pilot=replace(first, newton=replace(first.newton, ceiling=ceiling)))
+
+    def _extended(self, reading: Reading, coordinates: Coordinates) -> Pilot:
+        """This first θ, with initial values for the parameters that another reading adds."""
+        centre = coordinates.of([each.initial[None, None] for each in reading.parameters])[0]
+        slots = dict(zip((v.name for v in reading.parameters), coordinates.slots, strict=True))
+        # Latent variables that all start equal would draw their spread to 0.
+        centre += 0.3 * np.random.default_rng(0).standard_normal(len(centre))
+        units = np.ones(len(centre))
+        for variable, own in zip(self.reading.parameters, self.coordinates.slots, strict=True):
+            if variable.name in slots:
+                centre[slots[variable.name]] = self.pilot.centre[own]
+                units[slots[variable.name]] = self.pilot.newton.units[own]
+        return Pilot(centre, np.ones(len(centre)), Newton.dense(units))
 
     def _with_tested_integration(self) -> "Analysis":
         """Where the data put θ, and with its variances larger, which is harder to integrate."""
@@ -111,7 +127,7 @@ class Analysis:
                 exact=accurate if route.affordable else None,
             )
         else:
-            obstacle = "finer and finer grids did not agree on their values"
+            obstacle = "no grid was confirmed by a finer one"
         return replace(self, route=routing.closed(self.route, obstacle), exact=None)
 
     @property

@@ -91,7 +91,7 @@ class Chains(Conditionals):
                 self._sweep(theta, z, steps, 3.0 if sweep < _WARM_UP / 2 else 0.5, rng)
         kept = []
         for sweep in range(count := self.sweeps(draws)):
-            # The steps adapt ever less as the draws grow, so that in the limit the chains are exact.
+            # The steps adapt ever less as the draws grow, so that the chains become exact.
             self._sweep(theta, z, steps, 0.5 / count, rng)
             if (sweep + 1) % self._thinning == 0:
                 kept.append(z.copy())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Coordinates:
 
     @cached_property
     def straight(self) -> Array:
-        """For each coordinate, whether it is in a parameter's units rather than like a logarithm."""
+        """For each coordinate, whether it is in a parameter's units, or like a logarithm."""
         return np.concatenate(list(map(straight_coordinates, self.supports)))
 
     def theta(self, u: Array) -> list[Array]:
@@ -63,9 +63,9 @@ class Coordinates:
             values, slopes = zip(*(function(theta, runs) for function in functions), strict=True)
             for i, (support, own) in enumerate(zip(self.supports, self.slots, strict=True)):
                 if i not in self.held:
-                    slope = sum(each[i] for each in slopes)
+                    slope = reduce(np.add, (each[i] for each in slopes))
                     gradient[:, own] = support.pull_back(theta[i][:, 0], slope[:, 0])
-            return sum(values), gradient
+            return reduce(np.add, values), gradient
 
         return evaluate
 

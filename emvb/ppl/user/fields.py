@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import product
 
 import numpy as np
@@ -96,7 +96,8 @@ class LabelField:
         z = self._states[None, :, structure.colours]
         table, run = structure.scores.table(theta, z, structure.apart)
         chances = _fresh_chances(structure.sites.radices, memory)
-        factors, bound = [self._factor(chances, colour) for colour in colours], -np.inf
+        factors = [self._factor(chances, colour) for colour in colours]
+        bound = np.full(len(table), -np.inf)
         for _ in range(_SWEEPS):
             for colour, size in enumerate(self._sizes):
                 scores = math.prod(factors[:colour] + factors[colour + 1 :], start=table)
@@ -108,7 +109,7 @@ class LabelField:
                     totals.reshape(len(table), size, -1)[..., own], axis=1
                 )
                 factors[colour] = self._factor(chances, colour)
-            weights, before = math.prod(factors), bound
+            weights, before = reduce(np.multiply, factors), bound
             bound = (weights * table).sum(axis=(1, 2)) + entr(chances).sum(axis=(1, 2))
             if not (bound - before > 1e-9).any():
                 break
@@ -248,7 +249,11 @@ class NodeField:
             [gaussians.reshape(batch, -1), chances.reshape(batch, -1)], axis=1
         )
         q = Expected(
-            structure.scores, structure.together, z, weights[:, None] + 0 * np.sign(table), run
+            structure.scores,
+            structure.together,
+            z,
+            np.broadcast_to(weights[:, None], table.shape),
+            run,
         )
         return table[..., 0] @ weights + entropy + entr(chances).sum(axis=(1, 2)), q
 

@@ -6,7 +6,6 @@ parameters have separate names; and from changes of sign.
 
 from collections.abc import Iterator
 from itertools import permutations
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
 from emvb.ppl.user import search
 from emvb.ppl.user.analysis import Analysis
+from emvb.ppl.user.blocks import Blocks
 from emvb.ppl.user.coordinates import Coordinates
 from emvb.ppl.user.integrating import Integration
 from emvb.ppl.user.labels import Labels
@@ -27,9 +27,6 @@ from emvb.ppl.user.symmetry import Symmetry, unchanged
 from emvb.priors import Beliefs
 from emvb.priors.block import permuted, take
 from emvb.priors.supports import Real
-
-if TYPE_CHECKING:
-    from emvb.ppl.user.joint import UserJoint
 
 #: A copy that is this many nats below the best is left out.
 _NEGLIGIBLE = 20.0
@@ -40,7 +37,7 @@ _SAME = 0.03
 _LISTED = 4
 
 
-def find(joint: "UserJoint", best: Beliefs, data: Data, rng: Rng) -> list[Beliefs] | None:
+def find(joint: Blocks, best: Beliefs, data: Data, rng: Rng) -> list[Beliefs] | None:
     """The other copies, or None if there may be more of them than were found."""
     analysis, coordinates, theta = joint.analysis, joint.coordinates, joint.theta(best)
     flips = _reflections(joint.symmetry)

@@ -46,7 +46,8 @@ class Analyses:
             p.name: _ROLES[parts[p.name] is not Part.PRIOR] for p in reading.source.model.potentials
         }
         try:
-            return Symmetry(Analysis.of(read(reading.source, discrete, self.states, roles)))
+            other = read(reading.source, discrete, self.states, roles)
+            return Symmetry(Analysis.of(other, self.plain.analysis))
         except InputError:  # They are too many, or they depend on the discrete ones.
             return None
 
@@ -184,7 +185,7 @@ def from_file(reference: str, latent: Any = (), **options: Any) -> UserModel:
             found = made.get(name)
             found = found() if callable(found) and not isinstance(found, pm.Model) else found
     except (Exception, SystemExit) as error:
-        raise InputError(f"running {path} failed: {describe(error)}") from error  # type: ignore[arg-type]
+        raise InputError(f"running {path} failed: {describe(error)}") from error
     finally:
         sys.path.remove(folder)
     if name not in made:

@@ -38,6 +38,11 @@ class Newton:
     ceiling: Array | float = np.inf
 
     @classmethod
+    def dense(cls, units: Array) -> "Newton":
+        """For a Hessian that is one block."""
+        return cls(units, (np.zeros(len(units), dtype=int), np.arange(len(units))))
+
+    @classmethod
     def around(cls, objective: Objective, centre: Array, units: Array, rng: Rng) -> "Newton":
         """Find the blocks near a point. A wrong guess would only slow the steps down."""
         size = len(centre)
@@ -86,7 +91,7 @@ class Newton:
         return axes / lengths[..., None, :], np.abs(sizes) / lengths**2
 
     def _step(self, slope: Array, axes: Array, sizes: Array, reach: Array) -> tuple[Array, Array]:
-        """Newton's step, uphill and within reach along every direction; and the gain it promises."""
+        """Newton's step, uphill and within reach in every direction; and its promised gain."""
         padded = np.zeros(sizes.shape)
         padded[:, *self.cells] = np.nan_to_num(slope, posinf=0, neginf=0)
         along, limit = (padded[..., None, :] @ axes)[..., 0, :], reach[:, None, None]

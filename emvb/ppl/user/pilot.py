@@ -22,6 +22,8 @@ from emvb.priors import IMPOSSIBLE
 ANCHOR = 0.05
 #: Up to this many coordinates, Newton's method is also applied to ln p(x; θ) itself.
 FEW = 40
+#: For a start, that is done only if one Hessian takes fewer nanoseconds than this.
+_QUICK = 1e8
 _LEAPS = np.array([0, -9, -6, -3, 3, 6, 9, 12, 15.0])
 
 
@@ -40,9 +42,7 @@ class Pilot:
     @property
     def dense(self) -> Newton:
         """For functions whose Hessian has no blocks."""
-        return replace(
-            self.newton, cells=(np.zeros(len(self.centre), int), np.arange(len(self.centre)))
-        )
+        return Newton.dense(self.newton.units)
 
 
 def vague(structure: Structure, exact: Exact | None, theta: Theta, rng: Rng) -> Expected | None:
@@ -82,7 +82,7 @@ def fly(
     else:
         return None
     if not len(units):
-        return Pilot(u[0], units, Newton(units, (run[:0], run[:0])))
+        return Pilot(u[0], units, Newton.dense(units))
 
     def measured(newton: Newton, objective: Objective) -> tuple[Newton, Array]:
         information = np.abs(newton.diagonal(newton.curvature(objective, u, run)[2])[0]) / count
@@ -97,7 +97,8 @@ def fly(
         if isinstance(exact, Integration):
             q = exact.infer(coordinates.theta(u))[1]
     pilot = Pilot(u[0], units, replace(newton, units=units))
-    if isinstance(exact, Integration) and len(units) <= FEW:
+    is_quick = exact and len(units) * routing.work(exact, coordinates.theta(u)) < _QUICK
+    if isinstance(exact, Integration) and len(units) <= FEW and is_quick:
         likelihood = coordinates.objective(partial(routing.likelihood, exact), *walls)
         u = _off_plateaus(
             exact, coordinates, pilot.dense.climb(coordinates.anchored(likelihood, u, 1.0), u, 20)

@@ -1,27 +1,21 @@
 """p(θ) as the user wrote it: its density, its total mass, and draws from it."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from threading import Lock
-from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
-import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.pytensorf import compile as compile_draws
-from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
-from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from emvb.arrays import Array, Rng
 from emvb.errors import InputError
 from emvb.ppl.user.checks import without_idle_checks
 from emvb.ppl.user.coordinates import Coordinates, Function
+from emvb.ppl.user.drawing import Draws
 from emvb.ppl.user.reading import Reading, quietly
 from emvb.ppl.user.scores import Theta
 from emvb.ppl.user.states import family_of
@@ -30,11 +24,8 @@ from emvb.ppl.user.tape.build import op_of
 from emvb.ppl.user.tape.program import Node, Program, ancestry
 from emvb.ppl.user.variables import Part, Variable
 
-_TRIAL_DRAWS = 4096
 #: Draws are put in order by rejection, if at least this share of them are in order.
 _LEAST_ORDERED = 1e-3
-#: PyTensor's settings and generators are shared by all threads.
-_DRAWING = Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,26 +107,22 @@ class Prior:
 
     # The total mass.
 
-    def without_evidence(self, names: Collection[str]) -> str | None:
+    def unknown_mass(self, names: Collection[str]) -> str | None:
         """Why the prior of some parameters cannot be normalised."""
         if names and self._potentials:
-            return (
-                f"the Potential {self._potentials[0]} is part of the prior and leaves its total "
-                "mass unknown, so there is no evidence; state the prior as a distribution"
-            )
-        model = self.reading.source.model
+            name = self._potentials[0]
+            return f"the Potential {name} is part of the prior and leaves its total mass unknown"
         for name in names:
-            parents = (each.name for each in ancestors(model[name].owner.inputs))
-            if held := next((p for p in parents if p in self._variables and p not in names), None):
-                return f"the prior of {name} depends on {held}, which is held; make that a constant to have the evidence"
-        reasons = (self._masses[name] for name in names)
-        if reason := next((each for each in reasons if isinstance(each, str)), None):
-            return f"{reason}, so there is no evidence"
-        return None
+            if held := sorted(self._parents(name) - set(names)):
+                return f"the prior of {name} depends on {held[0]}, which is held, not a constant"
+        return next((mass for name in names if isinstance(mass := self._masses[name], str)), None)
 
-    @property
-    def undrawable(self) -> str | None:
-        return self._trial if isinstance(self._trial, str) else None
+    def _parents(self, name: str) -> set[str]:
+        above = ancestors(self.reading.source.model[name].owner.inputs)
+        return {each.name for each in above} & set(self._variables)
+
+    def _is_ordered(self, name: str) -> bool:
+        return any(map(is_ordered, links_of(self.reading.source.transform(name))))
 
     @cached_property
     def _masses(self) -> dict[str, float | str]:
@@ -153,18 +140,20 @@ class Prior:
         variable, links = source.model[name], links_of(source.transform(name))
         if family_of(variable) in ("flat", "half_flat"):
             raise _UnknownMassError(f"the prior of {name} is flat and so improper")
-        if [each.name for each in links] == [
-            each.name for each in links_of(default_transform(variable))
-        ]:
-            if source.transform(name) is None or not hasattr(links[0], "args_fn"):
-                return 0.0
-        if isinstance(self._trial, str):
-            raise _UnknownMassError(self._trial)
+        names = [
+            [each.name for each in own] for own in (links, links_of(default_transform(variable)))
+        ]
+        # An interval may have other limits than the distribution's own.
+        if names[0] == names[1] and "interval" not in names[0]:
+            return 0.0
+        if self.draws.obstacle:
+            raise _UnknownMassError(self.draws.obstacle)
         assert support
-        draws, ordered = self._trial[name], any(map(is_ordered, links))
+        draws, ordered = self.draws.trial[name], self._is_ordered(name)
         with quietly():
             inside = support.unconstrain(self._sorted(name, draws) if ordered else draws)
-        if np.isnan(inside).any() or (ordered and getattr(variable.owner.op, "ndim_supp", 1)):
+        is_scalar = getattr(variable.owner.op, "ndim_supp", None) == 0
+        if np.isnan(inside).any() or (ordered and not is_scalar):
             raise _UnknownMassError(
                 f"the transform of {name} cuts off an unknown share of its prior"
             )
@@ -181,9 +170,8 @@ class Prior:
         ]
 
     def _is_exchangeable(self, name: str) -> bool:
-        assert not isinstance(self._trial, str)
-        program = Program([self._variables[n].node for n in self._trial], [self._terms[name]])
-        theta = {n: draws[:8, None] for n, draws in self._trial.items()}
+        program = Program([self._variables[n].node for n in self.draws.trial], [self._terms[name]])
+        theta = {n: draws[:8, None] for n, draws in self.draws.trial.items()}
         before, after = (
             program(*(theta | {name: np.roll(theta[name], shift, axis=-1)}).values())[0]
             for shift in (0, 1)
@@ -192,12 +180,11 @@ class Prior:
 
     def _log_chance_of_order(self, name: str, draws: Array) -> float:
         """ln P(x_1 < x_2 < ...) for independent entries: G_j(t) = ∫ G_{j−1}(s) dF_j(s) up to t."""
-        model, variable = self.reading.source.model, self.reading.source.model[name]
+        variable = self.reading.source.model[name]
         unknown = _UnknownMassError(
-            f"{name} is ordered but its entries have different priors, which leaves a constant that "
-            "is not known; give them all the same prior, and an `initval`"
+            f"{name} is ordered but its entries have different priors, with an unknown constant"
         )
-        if draws.ndim != 2 or set(ancestors(variable.owner.inputs)) & set(model.free_RVs):
+        if draws.ndim != 2 or self._parents(name):
             raise unknown
         grid = np.unique(draws)[:, None] * np.ones(draws.shape[1])
         try:
@@ -218,74 +205,23 @@ class Prior:
     # Draws.
 
     @cached_property
-    def _trial(self) -> dict[str, Array] | str:
-        """Some draws that ignore the transforms, or why there are none."""
-        try:
-            return self._unconstrained_draws(_TRIAL_DRAWS, np.random.default_rng(0))
-        except NotImplementedError:
-            return "PyMC cannot draw from the prior, which may then be improper or unnormalised"
+    def draws(self) -> Draws:
+        return Draws(self.reading.source, {n: v.node.shape for n, v in self._variables.items()})
 
-    @cached_property
-    def _drawer(self) -> Callable[[int, Rng], list[Array]]:
-        source, count, batched = self.reading.source, pt.lscalar(), dict[Any, Any]()
-        variables = [source.model[name] for name in self._variables]
-        # PyMC has many ways of saying that a distribution cannot be resized.
-        with suppress(Exception):
-            for variable in variables:
-                parents = {v: batched[v] for v in ancestors([variable]) if v in batched}
-                batched[variable] = (
-                    vectorize_graph(variable, parents)
-                    if parents
-                    else change_dist_size(variable, count, True)
-                )
-            together = _seeded([count], list(batched.values()), source.data)
-            trial = zip(
-                together(7, np.random.default_rng(0)), self._variables.values(), strict=True
-            )
-            if all(draws.shape == (7, *variable.node.shape) for draws, variable in trial):
-                return together
-        one = _seeded([], variables, source.data)
-        return lambda count, rng: list(
-            map(np.array, zip(*(one(rng) for _ in range(count)), strict=True))
-        )
-
-    def _unconstrained_draws(self, count: int, rng: Rng) -> dict[str, Array]:
-        with _DRAWING, quietly():
-            return dict(zip(self._variables, self._drawer(count, rng), strict=True))
-
-    def draws(self, count: int, rng: Rng) -> dict[str, Array]:
-        """Draws from the normalised prior."""
-        source, found = self.reading.source, self._unconstrained_draws(count, rng)
-        ordered = [n for n in found if any(map(is_ordered, links_of(source.transform(n))))]
-        children = {v.name for n in found for v in ancestors(source.model[n].owner.inputs)}
-        rejected = [name for name in ordered if name in children or not self._is_exchangeable(name)]
-        batches, missing = [], count
+    def sample(self, count: int, rng: Rng) -> dict[str, Array]:
+        """Draws from the normalised prior. They are sorted if that is right, or else rejected."""
+        ordered = list(filter(self._is_ordered, self._variables))
+        parents = {parent for name in self._variables for parent in self._parents(name)}
+        rejected = [name for name in ordered if name in parents or not self._is_exchangeable(name)]
+        batches, missing = list[dict[str, Array]](), count
         while missing > 0:
+            if len(batches) * _LEAST_ORDERED > 10:
+                raise InputError(f"too few draws of {rejected[0]} from its prior are in order")
+            found = self.draws(count, rng)
+            arranged = found | {name: self._sorted(name, found[name]) for name in ordered}
             kept = np.ones(count, dtype=bool)
             for name in rejected:
-                kept &= (
-                    (self._sorted(name, found[name]) == found[name]).reshape(count, -1).all(axis=1)
-                )
-            batches.append(
-                {n: (self._sorted(n, x) if n in ordered else x)[kept] for n, x in found.items()}
-            )
-            if (missing := missing - kept.sum()) > 0:
-                if len(batches) * _LEAST_ORDERED > 10:
-                    raise InputError(f"too few draws of {rejected[0]} from its prior are in order")
-                found = self._unconstrained_draws(count, rng)
-        return {name: np.concatenate([each[name] for each in batches])[:count] for name in found}
-
-
-def _seeded(
-    inputs: list[Any], outputs: list[Any], data: Mapping[Any, Array]
-) -> Callable[..., list[Array]]:
-    """A function whose last argument is the generator. The user's own generators are left alone."""
-    frozen = {each: pt.as_tensor(value) for each, value in data.items()}
-    outputs = replace_rng_nodes(clone_replace(outputs, frozen | {each: each for each in inputs}))
-    function, generators = compile_draws(inputs, outputs), find_rng_nodes(outputs)
-
-    def draw(*arguments: Any) -> list[Array]:
-        reseed_rngs(generators, int(arguments[-1].integers(2**62)))
-        return function(*arguments[:-1])
-
-    return draw
+                kept &= (arranged[name] == found[name]).reshape(count, -1).all(axis=1)
+            batches.append({name: values[kept] for name, values in arranged.items()})
+            missing -= int(kept.sum())
+        return {n: np.concatenate([each[n] for each in batches])[:count] for n in self._variables}

@@ -1,7 +1,9 @@
 """The exact E-step that a structure allows, and the verdict that `explain` gives on it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -16,8 +18,8 @@ from emvb.ppl.user.summing import Summation
 type Exact = Summation | Integration
 
 VARIABLE_ELIMINATION = "variable elimination"
-#: A rule serves if it is within this many nats of the finest.
-QUADRATURE_ERROR = 1e-4
+#: A rule of up to this many settings × elements takes no time to speak of.
+_CHEAP = 2**21
 #: Up to this many settings, an E-step costs a modest amount for each row.
 _MODEST = 400
 
@@ -97,21 +99,40 @@ def likelihood(exact: Exact, theta: Theta, runs: Array | None = None) -> tuple[A
     return np.concatenate(values), list(map(np.concatenate, zip(*slopes, strict=True)))
 
 
+def posteriors(exact: Exact, theta: Theta) -> Iterator[Expected]:
+    """p(z | x; θ) for some members of a batch at a time."""
+    for own in in_pieces(exact, theta):
+        yield replace(exact.infer([each[own] for each in theta])[1], run=None)
+
+
 def posterior(exact: Exact, theta: Theta) -> Expected:
     """p(z | x; θ) for a batch of any size."""
-    qs = [
-        replace(exact.infer([x[own] for x in theta])[1], run=None)
-        for own in in_pieces(exact, theta)
-    ]
+    qs = list(posteriors(exact, theta))
     z = qs[0].z if isinstance(exact, Summation) else np.concatenate([q.z for q in qs])
     return replace(qs[0], z=z, weights=np.concatenate([q.weights for q in qs]))
 
 
+def allowed_error(exact: Integration) -> float:
+    """In nats."""
+    return 1e-4 * max(1, exact.buckets.count / 1000)
+
+
+def yardsticks(exact: Integration) -> list[Integration]:
+    """Finer rules to check one by, from the finest that is cheap.
+
+    In one dimension they all reach far enough to see a second mode.
+    """
+    finer = [each for each in exact.finer() if each.settings > 100]
+    cheap = sum(each.settings * each.scores.elements <= _CHEAP for each in finer)
+    return finer[max(cheap - 1, 0) :]
+
+
 def accurate(exact: Integration, theta: Theta) -> Integration | None:
-    """The coarsest rule that agrees with the finest at each θ, or None if none does."""
-    *rules, finest = exact, *exact.finer()
-    truth = log_likelihood(finest, theta)
-    allowed = QUADRATURE_ERROR * max(1, exact.buckets.count / 1000)
-    return next(
-        (r for r in rules if (np.abs(log_likelihood(r, theta) - truth) < allowed).all()), None
-    )
+    """The coarsest rule that agrees with a yardstick at each θ, or None if none does."""
+    rules = [exact, *exact.finer()]
+    values = cache(lambda index: log_likelihood(rules[index], theta))
+    for finest in range(len(rules) - len(yardsticks(exact)), len(rules)):
+        for index in range(finest):
+            if (np.abs(values(index) - values(finest)) < allowed_error(exact)).all():
+                return rules[index]
+    return None

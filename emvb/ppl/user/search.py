@@ -1,26 +1,28 @@
 """Where runs start, and which of their ends are degenerate."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.ppl.user import routing
 from emvb.ppl.user.analysis import COLLAPSED, Analysis
-from emvb.ppl.user.coordinates import Coordinates
+from emvb.ppl.user.coordinates import Coordinates, Function
+from emvb.ppl.user.newton import Newton
 from emvb.ppl.user.pilot import ANCHOR
+from emvb.ppl.user.prior import Density
 from emvb.ppl.user.scores import Theta
 from emvb.ppl.user.summing import Summation
-
-if TYPE_CHECKING:
-    from emvb.ppl.user.prior import Density
 
 #: A run is on a spike if Q is this much more sharply curved than at the start, while some
 #: component has fewer rows than the second number.
 _THIN, _FEW_ROWS = 300.0, 5.5
 #: A coordinate that has moved this far along a logarithm has run to the edge of its range.
 _RUN_OFF = 8.0
+
+_COLLAPSE = "the density has collapsed onto a few points, which fix {} exactly"
+_SPIKE = "a component is a thin spike on a few rows, which fix {}"
+_NO_MODE = "the prior density is infinite at the edge of the range of {}, so there is no mode"
 
 
 def starts(analysis: Analysis, coordinates: Coordinates, count: int, rng: Rng) -> Array:
@@ -68,36 +70,31 @@ def maximised(
 
 
 def degeneracies(
-    analysis: Analysis, coordinates: Coordinates, prior: "Density", theta: Theta
+    analysis: Analysis, coordinates: Coordinates, prior: Density, theta: Theta
 ) -> list[str]:
     """For each point at which a run ended, why it is no estimate, or an empty string."""
     u, pilot, exact = coordinates.of(theta), analysis.pilot, analysis.exact
-    names = np.repeat(
-        [each.name for each in analysis.reading.parameters], [s.size for s in coordinates.supports]
-    )
     runs, findings = np.arange(len(u)), dict[str, Array]()
+
+    def sharpness(newton: Newton, function: Function) -> Array:
+        curvature = newton.diagonal(newton.curvature(coordinates.objective(function), u, runs)[2])
+        return np.abs(curvature) / (analysis.count * np.maximum(pilot.information, 1))
+
     if isinstance(exact, Summation):
-        q = routing.posterior(exact, theta)
-        curvature = pilot.newton.diagonal(
-            pilot.newton.curvature(coordinates.objective(q), u, runs)[2]
-        )
-        sharpness = np.abs(curvature) / (analysis.count * np.maximum(pilot.information, 1))
-        findings["the density has collapsed onto a few points, which fix {} exactly"] = (
-            sharpness > COLLAPSED / 2
-        )
+        sharp = sharpness(pilot.newton, q := routing.posterior(exact, theta))
+        findings[_COLLAPSE] = sharp > COLLAPSED / 4
         if analysis.labels:
-            is_few = (
-                analysis.labels[0].chances(q).sum(axis=2).min(axis=1, keepdims=True) < _FEW_ROWS
-            )
-            findings["a component is a thin spike on a few rows, which fix {}"] = is_few & (
-                sharpness > _THIN
-            )
+            is_few = analysis.labels[0].counts(q).min(axis=1, keepdims=True) < _FEW_ROWS
+            findings[_SPIKE] = is_few & (sharp > _THIN)
     gaps = (u - pilot.centre) * ~coordinates.straight
-    if (is_far := np.abs(gaps) > _RUN_OFF).any():
+    if (is_far := np.abs(gaps) > _RUN_OFF).any() and not prior.walls:
         functions = [prior, partial(routing.likelihood, exact)] if exact else [prior]
         slopes = [coordinates.objective(*functions[:count])(u, runs)[1] for count in (1, 2)]
-        phrase = "the prior density is infinite at the edge of the range of {}, so there is no mode"
-        findings[phrase] = is_far & ~(np.sign(gaps) * slopes < 1e-3).any(axis=0)
+        is_rising = ~(np.sign(gaps) * slopes < 1e-3).any(axis=0)
+        is_funnel = (sharpness(analysis.newton, prior) > COLLAPSED / 4).any(axis=1, keepdims=True)
+        findings[_NO_MODE] = is_far & (is_rising | is_funnel)
+    sizes = [support.size for support in coordinates.supports]
+    names = np.repeat([each.name for each in analysis.reading.parameters], sizes)
     reasons = [""] * len(u)
     for phrase, flags in findings.items():
         for run, index in np.argwhere(flags):

@@ -79,9 +79,9 @@ def probed(
                 "puts such an axis before its parameters' own"
             )
         return tuple(range(count))
-    if not (at(-_WINDOW)[0] or at(_WINDOW)[0]):
-        if found := tuple(state for state in range(-_WINDOW, _WINDOW) if at(state)[0]):
-            return found
+    window = () if at(-_WINDOW)[0] or at(_WINDOW)[0] else range(-_WINDOW, _WINDOW)
+    if found := tuple(state for state in window if at(state)[0]):
+        return found
     raise InputError(
         f"no limit was found to the values of {name}, so they cannot be summed over; "
         + _REMEDY.format(name=name)

@@ -87,7 +87,7 @@ class Structure:
         tape, alike = self.tape, dict[tuple, list[Piece]]()
         for piece in self.pieces:
             alike.setdefault((piece.scope.shape, piece.scope.tobytes()), []).append(piece)
-        merged, tiny = [], []
+        merged, tiny = list[tuple[Node, Array]](), list[tuple[Node, Array]]()
         for pieces in alike.values():
             # Those without data are the same for every row, and cheapest to add to each other.
             nodes = sorted((piece.node for piece in pieces), key=_data_size)
@@ -133,7 +133,7 @@ class Structure:
 
     @cached_property
     def colours(self) -> Array:
-        """A colour for each site, which no site shares that is in a term with it or of another kind."""
+        """A colour for each site. Sites of different kinds, or in one term, never share one."""
         count, radices = self.sites.count, self.sites.radices
         rows = [
             row[row >= 0] for s in self.scopes if s.shape[1] > 1 for row in np.unique(s, axis=0)

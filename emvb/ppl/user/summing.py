@@ -20,7 +20,7 @@ MOST_CELLS, _BUILT_IN = 2**27, 2**24
 
 @dataclass(frozen=True, eq=False)
 class Summation:
-    """Sites are coloured so that those in one table differ, and a setting gives each colour a state.
+    """The sites in one table have different colours, and a setting gives each colour a state.
 
     Attributes:
         buckets: One for each site, in the order of elimination.

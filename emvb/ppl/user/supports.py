@@ -118,7 +118,9 @@ class Transformed(Support):
     def contains(self, values: Array) -> bool:
         u = self.unconstrain(values)
         scale = np.abs(values).max()
-        return np.isfinite(u).all() and np.allclose(self.constrain(u), values, 1e-5, 1e-5 * scale)
+        return bool(np.isfinite(u).all()) and np.allclose(
+            self.constrain(u), values, 1e-5, 1e-5 * scale
+        )
 
     def pull_back(self, values: Array, gradient: Array) -> Array:
         return self._slope(self._run(self.unconstrain(values)), gradient[:, None], 0.0)
@@ -131,7 +133,7 @@ class Transformed(Support):
 
     @cached_property
     def straight(self) -> Array:
-        """For each coordinate, whether the value is linear in it, so that it has the data's units."""
+        """For each coordinate, whether the value is linear in it, and so shares its units."""
         start, axes = np.full(self.size, 0.3), np.eye(self.size)
         below, middle, above = (self.constrain(start + step * axes) for step in (-1, 0, 1))
         return np.abs(flatten(below + above - 2 * middle)).max(axis=1) < 1e-9

@@ -136,7 +136,7 @@ class Symmetry:
         orders = np.tile(np.arange(self.k), (self.k, 1))
         orders[np.arange(self.k), np.arange(self.k)], orders[:, 0] = 0, np.arange(self.k)
         others = [relabelled(self.generic, self.axes, order) for order in orders]
-        return [j for j in np.flatnonzero(~unchanged(self.prior, self.generic, others)) if j]
+        return [int(j) for j in np.flatnonzero(~unchanged(self.prior, self.generic, others)) if j]
 
     def likeliest_orders(self, theta: Theta) -> Array:
         """(batch, k) the order of the components that the prior likes best."""
@@ -146,7 +146,7 @@ class Symmetry:
 
     @cached_property
     def swap(self) -> Swap | None:
-        """For two components that no axis runs over: what exchanging the labels does to an M-step."""
+        """For two components with no axis: what exchanging the labels does to an M-step."""
         analysis = self.analysis
         if self.k > 1 or not (isinstance(analysis.exact, Summation) and analysis.labels):
             return None

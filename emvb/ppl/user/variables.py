@@ -58,7 +58,7 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Sites:
-    """The latent variables' scalars, numbered in one run. Arrays of them end in an axis of sites."""
+    """The latent variables' scalars, numbered in one run, which is an array's last axis."""
 
     variables: Sequence[Variable]
 
@@ -88,19 +88,16 @@ class Sites:
     @cached_property
     def initial(self) -> Array:
         """The continuous sites' initial values, and the discrete ones' positions in `states`."""
-        return np.concatenate(
-            [
-                np.argmax(v.initial.reshape(-1, 1) == v.states, 1)
-                if v.states
-                else v.initial.ravel()
-                for v in self.variables
-            ]
-            or [[]],
-            dtype=float,
-        )
+        pieces: list[Array] = [np.empty(0)]
+        for each in self.variables:
+            values = each.initial.ravel()
+            pieces.append(
+                np.argmax(values[:, None] == each.states, axis=1) if each.states else values
+            )
+        return np.concatenate(pieces)
 
     def inputs(self, z: Array) -> list[Array]:
-        """(batch, settings, sites) as the tape's inputs. A discrete site holds a state's position."""
+        """(batch, settings, sites) as the tape's inputs. A label holds its state's position."""
         pieces = (z[..., own] for own in self.slices)
         return [
             (np.take(v.states, x.astype(np.intp)) if v.states else x).reshape(_stored(x, v.node))

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from emvb.arrays import Array
+from emvb.elimination import ENUMERATION
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.plots.style import FAINT, LOOKS, SOFT, component_colours
 from emvb.report.results import Results
@@ -44,6 +45,8 @@ def section(results: Results) -> Iterator[Block]:
             )
             panels.append(Plot(f"The data, shared out among the values of {label}", draw))
             captions.append("Each bar of the data is divided by its rows' posterior probabilities.")
+            if results.explain.latent.route == ENUMERATION:  # Their order then means nothing.
+                continue
         draw = partial(_image, table=table, states=states, name=label)
         panels.append(Plot(f"The probability of each value of {label}", draw))
         captions.append("Darker cells are likelier values.")
@@ -61,17 +64,16 @@ def section(results: Results) -> Iterator[Block]:
             states=[],
             names=(data.columns[0], ""),
         )
-        yield Gallery([Plot("The data", draw)], "The observed values. Nothing is latent.")
+        yield Gallery([Plot("The data", draw)], "The first column of data, unweighted. Nothing is latent.")
         return
     caption = " ".join(
         [f"The latent variables under {reference.method}.", *dict.fromkeys(captions)]
     )
     if len(panels) > _MOST_PANELS:
         caption += f" These are the first {_MOST_PANELS} of {len(panels)} plots."
-    has_methods = any(
-        each.draw.func in (_distribution, _intervals) for each in panels[:_MOST_PANELS]
-    )  # type: ignore[attr-defined]
-    yield Gallery(panels[:_MOST_PANELS], caption, list(fits) if has_methods else [])
+    shown = panels[:_MOST_PANELS]
+    has_methods = any(each.description.startswith("The posterior") for each in shown)
+    yield Gallery(shown, caption, list(fits) if has_methods else [])
 
 
 def _latents(fit: Fit) -> dict[str, Array]:

@@ -230,4 +230,6 @@ def test_a_prior_with_no_mode_is_named_and_advi_still_starts():
     model = emvb.from_pymc(models.eight_schools()[0])
     with pytest.warns(emvb.EmvbWarning, match="prior density is infinite .* tau"):
         assert emvb.fit(model, method="map").status == "degenerate"
+    with pytest.warns(emvb.EmvbWarning, match="does not depend on mu and tau"):
+        emvb.fit(model)
     assert -36 < emvb.fit(model, method="advi").elbo < -31.311

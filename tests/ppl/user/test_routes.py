@@ -245,7 +245,7 @@ def test_a_density_that_is_gaussian_only_near_its_mode_is_not_called_so():
     assert emvb.explain(emvb.from_pymc(model, "u")).latent.route == "quadrature"
 
 
-@pytest.mark.filterwarnings("ignore:.*imputed")
+@pytest.mark.filterwarnings("ignore:.*imputed", "ignore:invalid value encountered in cast")
 def test_missing_cells_are_integrated_out():
     y = np.array([[1.0, 2], [np.nan, 1], [3, np.nan], [4, 5]])
     seen = y[~np.isnan(y)]

@@ -1,4 +1,4 @@
-"""The tape against PyTensor's own evaluation, finite differences, and changing one site at a time."""
+"""The tape against PyTensor, finite differences, and changing one site at a time."""
 
 import numpy as np
 import pytensor

@@ -24,6 +24,11 @@ def is_reduction(node: Node, name: str) -> bool:
     return isinstance(node.step, Reduce) and node.step.name == name
 
 
+def axes_of(node: Node) -> tuple[int, ...]:
+    """The axes that a reduction is over."""
+    return node.step.axes if isinstance(node.step, Reduce) else ()
+
+
 class Tape:
     """A growing set of nodes."""
 
@@ -142,10 +147,9 @@ class Tape:
         for node in ancestry(outputs):
             if node not in new:
                 inputs = tuple(new[each] for each in node.inputs)
-                is_same = node.step is None or inputs == node.inputs
-                new[node] = (
-                    node if is_same else self.apply(node.step, inputs, node.shape, node.kind)
-                )  # type: ignore[arg-type]
+                new[node] = node
+                if node.step and inputs != node.inputs:
+                    new[node] = self.apply(node.step, inputs, node.shape, node.kind)
         return [new[node] for node in outputs]
 
     def _simplified(self, node: Node) -> Node | None:
@@ -183,7 +187,7 @@ class Tape:
             inner = self._logarithm(node.inputs[0])
             return inner and self.apply(node.step, [inner], node.shape)
         if is_reduction(node, "sum") and op_of(node.inputs[0]) == ps.exp:
-            return self.reduce("logsumexp", node.inputs[0].inputs[0], node.step.axes, keep=True)  # type: ignore[union-attr]
+            return self.reduce("logsumexp", node.inputs[0].inputs[0], axes_of(node), keep=True)
         match op_of(node), node.inputs:
             case ps.Exp(), (x,):
                 return x

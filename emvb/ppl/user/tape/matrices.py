@@ -128,7 +128,7 @@ def whole(lowering: "Lowering", apply: Any, inputs: list[Node]) -> list[Node]:
         head = np.broadcast_shapes(*(array.shape[: LEAD + kept] for array in arrays))
         arrays = tuple(np.broadcast_to(a, head + a.shape[len(head) :]) for a in arrays)
         example = examples[output]
-        results = np.zeros(head + example.shape, KINDS[kind_of(example.dtype)])
+        results: Array = np.zeros(head + example.shape, KINDS[kind_of(example.dtype)])
         for index in np.ndindex(head):
             try:
                 result = perform(*(array[index] for array in arrays))[output]

@@ -182,7 +182,7 @@ class Indexing(Step):
     varying: tuple[int, ...]
 
     def _positions(self, positions: Array, head: Shape, tail: Shape) -> Array:
-        """Positions in a table (*head, *tail), counted from the start of its member of the batch."""
+        """Positions in a table (*head, *tail), counted within each member of the batch."""
         if math.prod(head[1:]) == 1:
             return positions
         starts = numbered((1, *head[1:])) * math.prod(tail)

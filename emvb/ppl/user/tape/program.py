@@ -216,7 +216,7 @@ class Program:
 
 
 def _undefined(arrays: list[Array]) -> int:
-    return sum(np.count_nonzero(array != array) for array in arrays)
+    return sum(int(np.count_nonzero(np.isnan(array))) for array in arrays)
 
 
 def _fitted(slope: Array, shape: Shape) -> Array:

@@ -5,6 +5,7 @@ a site that makes no difference, but never leaves out one that does.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def _reach(node: Node, inputs: Mapping[int, Array | None]) -> Array:
             (*node.shape, _allow(node.size, *(r.shape[1] for r in known.values()))), -1
         )
         for index, reach in known.items():
-            window = *[slice(None)] * node.step.axis, node.step.window(node, index), ...
+            window: Any = *[slice(None)] * node.step.axis, node.step.window(node, index), ...
             joined[*window, : reach.shape[1]] = reach.reshape(*node.inputs[index].shape, -1)
         return joined.reshape(node.size, -1)
     first, *others = (_through(node, index, reach) for index, reach in known.items())
@@ -78,7 +79,7 @@ def _united(reach: Array, groups: Array, count: int) -> Array:
     base = reach.max(initial=0) + 1
     groups, sites = np.divmod(np.unique((groups[:, None] * base + reach)[reach >= 0]), base)
     places = numbered(groups.shape) - np.searchsorted(groups, groups)
-    united = np.full((count, _allow(count, places.max(initial=-1) + 1)), -1)
+    united = np.full((count, _allow(count, int(places.max(initial=-1)) + 1)), -1)
     united[groups, places] = sites
     return united
 
