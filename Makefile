@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
-BENCHMARKS := iteration hmm latent_class optima advi evidence scale
+BENCHMARKS := iteration hmm latent_class optima advi evidence linear mixed logistic state_space \
+	factorial topics user_model runner scale everything
 
 .PHONY: demo test test-full lint benchmarks reports constraints
 
@@ -27,6 +28,7 @@ benchmarks: .venv/dev.stamp
 
 reports: .venv/run.stamp
 	$(BIN)/python experiments/demo_report.py
+	$(BIN)/emvb run experiments/studies/*.py --out reports
 
 constraints: $(UV)
 	$(UV) pip compile --quiet --upgrade --universal --all-extras --no-annotate --no-header \
