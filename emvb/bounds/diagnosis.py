@@ -87,10 +87,9 @@ class Diagnosis:
     @property
     def gap_in_words(self) -> str:
         gap = self.gap
-        known = (
-            f"{nats(gap.factorisation.value, gap.factorisation.se)} from factorising z and θ, "
-            f"{nats(gap.symmetry.value, gap.symmetry.se)} from label symmetry"
-        )
+        known = f"{nats(gap.factorisation.value, gap.factorisation.se)} from factorising z and θ"
+        if gap.most_symmetry:
+            known += f", {nats(gap.symmetry.value, gap.symmetry.se)} from label symmetry"
         if gap.total is None or gap.shape is None:
             return (
                 f"There is no reliable {self.target}, so {self.method}'s gap is not known. "

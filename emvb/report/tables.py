@@ -130,8 +130,9 @@ def _rounded(sd: float) -> str:
 
 def _heading(fit: Fit, explained: bool) -> str:
     name = fit.method if fit.usable else f"{fit.method} ({fit.status})"
+    has_spread = fit.posterior_sd or fit.quick_information
     spread = "posterior sd" if METHODS[fit.method].is_bayesian else "standard error"
-    return f"{name}\n± {spread}" if explained and fit.usable else name
+    return f"{name}\n± {spread}" if explained and fit.usable and has_spread else name
 
 
 def _estimate(column: Column, index: int, interval: bool) -> str:
