@@ -1,135 +1,175 @@
 """Reading a large source for a model, a part at a time, into `Partitioned` data."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from emvb.arrays import Array
 from emvb.data import Data, Table
+from emvb.data.columns import Column
 from emvb.data.partitioned import Census, Partitioned, concatenate
-from emvb.data.parts import Lazy, Parts
-from emvb.data.scan import PART_CELLS, parts_of, stacked, whole_units
-from emvb.errors import InputError
+from emvb.data.parts import Parts
+from emvb.data.profile import Profile
+from emvb.data.roles import role_column
+from emvb.data.scan import PART_CELLS, parts_of, with_role
+from emvb.data.units import Key, are_apart, whole_units
+from emvb.data.witnesses import Witnesses
+from emvb.errors import EmvbWarning, InputError
 from emvb.models import Model
 
-#: The rows that stay in memory, for the checks and summaries that need no more.
-GLIMPSE_ROWS = 20_000
+#: The rows that stay in memory, for the checks and summaries that need no more; fewer if wide.
+GLIMPSE_ROWS, _GLIMPSE_CELLS = 20_000, 2**23
 _HEAD_ROWS = 5_000
+_ROW = re.compile(r"^row (\d+)")
 
 
-def tables_for(model: Model, source: Any, roles: dict[str, Any]) -> Parts[Table] | None:
+def tables_for(
+    model: Model, source: Any, roles: dict[str, Any], spacers: bool = True
+) -> Parts[Table] | None:
     """The source in parts that hold whole units; or None if it is small or cannot be cut."""
-    by_name = all(isinstance(v, str) for key, v in roles.items() if key != "columns")
-    if not by_name or (unit := model.unit_columns(roles)) is None:
+    arrays = _arrays(roles)
+    are_sequences = model.sequential and getattr(source, "ndim", 0) == 3
+    unit: Any = () if are_sequences else model.unit_columns(_marked(roles))
+    if unit is None or (tables := parts_of(source, are_sequences, spacers)) is None:
         return None
-    if (tables := parts_of(source)) is None or not unit:
+    for role, given in arrays.items():
+        tables = with_role(tables, role, given)
+    if not unit:
         return tables
-    if isinstance(local := tables, Lazy):
-        tables = replace(local, make=lambda: whole_units(local.make(), unit[0]))
-    labels = list(tables.map(lambda table: table[unit[0]].coded[1]))
-    if len(set().union(*labels)) == sum(map(len, labels)):
+    first = next(tables.in_turn(lambda table: table.take(slice(1))))
+    name = first.name_of(unit[0]) if type(unit[0]) is int else unit[0]
+    if isinstance(name, str) and name not in first.positions:
+        # New rows need no group. Without its sequences, though, a series cannot be cut.
+        return None if "sequence" in roles else tables
+
+    def key(table: Table) -> Column:
+        return role_column(table, name, "sequence")
+
+    if are_apart(tables := whole_units(tables, key), key):
         return tables
+    label, kind = key(first).name, model.layout.unit
+    cause = f"the rows of each {kind} in {label!r} are not together"
     if tables.is_remote:
         raise InputError(
-            f"some values of {unit[0]!r} occur in several partitions, but each {model.layout.unit} "
-            f"must lie within one; use frame.shuffle({unit[0]!r}) or set_index, and keep the order"
+            f"{cause}, and some lie in several partitions; sort the rows by it, or use "
+            f"frame.shuffle({label!r}) and put each partition back in order"
         )
+    warnings.warn(f"{cause}, so all are read into memory; sort by it", EmvbWarning, stacklevel=2)
     return None
+
+
+def _arrays(roles: dict[str, Any]) -> dict[str, Any]:
+    """The roles that hold one value for each row, rather than name a column."""
+    given = {role: v for role, v in roles.items() if role in ("weights", "sequence", "labels")}
+    return {role: v for role, v in given.items() if not isinstance(v, str | int | None)}
+
+
+def _marked(roles: dict[str, Any]) -> dict[str, Any]:
+    """The roles, with a mark in place of those that travel beside the parts."""
+    return {role: v for role, v in roles.items() if v is not None} | dict.fromkeys(
+        _arrays(roles), ...
+    )
 
 
 def read(model: Model, source: Any, roles: dict[str, Any]) -> Partitioned | None:
     """Training data in parts; or None if the source is to be read whole."""
-    if (tables := tables_for(model, source, roles)) is None:
+    if (tables := tables_for(model, source, roles, spacers=False)) is None:
         return None
-    schema = _schema(model, tables, roles)
-    profile = model.profile(schema)
+    schema = _schema(model, tables, roles := _marked(roles))
+    profile = Profile.blank(schema.columns, schema.levels)
     others = {key: value for key, value in roles.items() if key != "columns"}
+    names = schema.label_names
 
     def training(table: Table) -> Data:
+        if names:
+            # In a part whose labels all look like numbers, they are still names.
+            labels = _role(table, others, "labels").as_written()
+            table = replace(table, beside={**table.beside, "labels": labels})
         data = model.read_part(table, profile, **others)
-        data = data.with_label_names(schema.label_names) if data.label_names else data
-        model.check(data)
-        return replace(data, source_rows=None)
+        if len(data):
+            model.check(data := data.with_label_names(names) if names else data)
+        # Each pass reads a column at a time.
+        return replace(data, values=np.asfortranarray(data.values), source_rows=None)
 
     parts = in_parts(tables, training)
     censuses, notes = zip(*parts.map(lambda part: (Census.of(part), part.notes)), strict=True)
     data = Partitioned(
         columns=schema.columns,
         levels=schema.levels,
-        label_names=schema.label_names,
+        label_names=names,
         dropped_cells=sum(census.dropped_cells for census in censuses),
         notes=_merged([[n for n in schema.notes if not _COUNTED.match(n)], *notes]),
-        parts=parts,
-        censuses=censuses,
+        parts=parts.only([census.rows > 0 for census in censuses]),
+        censuses=[census for census in censuses if census.rows],
     )
-    sample = data.subsample(model.layout.subsample, GLIMPSE_ROWS, np.random.default_rng(0))
+    rows = min(GLIMPSE_ROWS, max(_GLIMPSE_CELLS // len(data.columns), 2 * len(data.columns)))
+    sample = data.subsample(model.layout.subsample, rows, np.random.default_rng(0))
     return replace(data, sample=sample)
+
+
+def _role(table: Table, roles: dict[str, Any], role: str) -> Column:
+    given = roles[role]
+    return role_column(table, table.name_of(given) if type(given) is int else given, role)
 
 
 def in_parts[T](tables: Parts[Table], function: Callable[[Table], T], keep: bool = True) -> Any:
     """`transform`, or else `map`, with errors that count rows from the top of the source."""
 
-    def located(table: Table, before: int | None = None) -> T:
-        with _counting_from(table.first_row if before is None else before):
+    def located(table: Table) -> T:
+        with _counting(range(table.first_row, table.first_row + len(table))):
             return function(table)
 
-    if isinstance(tables, Lazy):
-        numbered = replace(tables, make=partial(_numbered, tables))
-        return (numbered.transform if keep else numbered.map)(located)
-    starts = np.cumsum([0, *tables.map(len)])[:-1].tolist()
-    return (tables.transform if keep else tables.map)(located, starts)
-
-
-def _numbered(tables: Lazy[Table]) -> Iterator[Table]:
-    before = 0
-    for table in tables.make():
-        yield replace(table, first_row=before)
-        before += len(table)
+    return (tables.transform if keep else tables.map)(located)
 
 
 @contextmanager
-def _counting_from(before: int) -> Iterator[None]:
+def _counting(positions: Array | range) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        text = re.sub(r"^row (\d+)", lambda row: f"row {int(row[1]) + before}", str(error))
+        text = _ROW.sub(lambda row: f"row {positions[int(row[1]) - 1] + 1}", str(error))
         raise InputError(text) from None
 
 
 def _schema(model: Model, tables: Parts[Table], roles: dict[str, Any]) -> Data:
-    """The first rows and, if any column has levels, a row for each of those, read as usual."""
-    head = tables.first().take(slice(_HEAD_ROWS))
+    """The first rows, and later ones that show what those lack, read as usual."""
+    weights = partial(_role, roles=roles, role="weights") if "weights" in roles else None
+    sample = Witnesses.of(tables, _HEAD_ROWS, weights)
+
+    def as_usual() -> Data:
+        with _counting(sample.positions):
+            return model.read(sample.table, **roles)
+
     try:
-        data = model.read(head, **roles)
-        named = [*data.levels, *([roles["labels"]] if data.label_names else [])]
-        if not named:
-            return data
-        if roles.get("columns") is None and "formula" not in model.arguments():
-            roles = roles | {"columns": data.columns}
-        notes = data.notes
-    except InputError:  # The first rows may lack what later ones have, such as any value.
-        named, notes = list(head.names), ()
-    unit = model.unit_columns(roles) or ()
-
-    def witnesses(table: Table) -> Table:
-        # Complete rows come first, since a model may leave the others out.
-        order = np.argsort(sum(column.missing() for column in table.columns), kind="stable")
-        rows: list[Array] = [order[:1]]
-        for name in filter(table.positions.__contains__, named):
-            codes, firsts = np.unique(table[name].coded[0][order], return_index=True)
-            rows.append(order[firsts[codes >= 0]][: None if name in unit else model.most_levels])
-        return stacked([table.take(np.unique(np.concatenate(rows)))])
-
-    data = model.read(stacked([head, *tables.map(witnesses)]), **roles)
-    return replace(data, notes=notes or data.notes)
+        data = as_usual()
+    except InputError as error:
+        # No later row can mend a bad cell or name, but it may bring a value or a weight.
+        if _ROW.match(str(error)) or str(error).startswith("there is no column"):
+            raise
+        sample = sample.with_values(tables)
+        data = as_usual()
+    names, units = sample.table.positions, model.unit_columns(roles) or ()
+    labelled: list[tuple[Key, int | None]] = [
+        (itemgetter(name), None if name in units else model.most_levels)
+        for name in data.levels
+        if name in names
+    ]
+    if "labels" in roles:
+        labelled.append((partial(_role, roles=roles, role="labels"), model.most_levels))
+    if not labelled:
+        return data
+    sample = sample.with_levels(tables, labelled, [name for name in data.columns if name in names])
+    return as_usual()
 
 
-_COUNTED = re.compile(r"(\D*?)([\d,]*\d)( (?:empty )?row\(s\).*)")
+_COUNTED = re.compile(r"(\D*?)([\d,]*\d)( (?:empty )?(?:row|cell)\(s\).*)")
 
 
 def _merged(notes: list[Any]) -> tuple[str, ...]:

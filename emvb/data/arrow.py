@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,40 +15,67 @@ from emvb.data.columns import Table, column_at
 # Reads a file from the top: every column in its own type, or the ones at some positions as text.
 type Scan = Callable[[Sequence[int] | None], Iterable[pa.RecordBatch]]
 
+_PLAIN = {pa.float64().id, pa.int64().id}
+_TEXT = {pa.string().id, pa.large_string().id, pa.dictionary(pa.int32(), pa.string()).id}
+
 
 def collect(
-    scan: Scan, names: Sequence[str], missing: Collection[str], decimal: str | None = None
+    scan: Scan,
+    names: Sequence[str],
+    missing: Collection[str],
+    decimal: str | None = None,
+    rows: int | None = None,
 ) -> Table:
-    """Gather the numbers in one scan, and any columns that hold something else in a second."""
-    # A large bytearray grows in place, where joining the blocks would need twice the memory.
-    buffer, textual = bytearray(), set()
-    for batch in scan(None):
-        numbers = [_as_numbers(cells) for cells in batch.columns]
-        textual |= {j for j, cells in enumerate(numbers) if cells is None}
-        blank = pa.nulls(len(batch), pa.float64())
-        block = pa.RecordBatch.from_arrays([blank if c is None else c for c in numbers], names)
-        if len(block):
-            buffer += np.asarray(block.to_tensor(null_to_nan=True).to_numpy(), np.float64).data
-    matrix = np.frombuffer(buffer).reshape(-1, len(names))
+    """Gather the columns in one scan, and any that are text in only some blocks in a second."""
+    parts: dict[int, list[Array]] = {}
 
-    texts = _texts(scan, sorted(textual), missing) if textual else {}
-    columns = []
-    for position, name in enumerate(names):
-        column = column_at(position, name, texts.get(position, matrix[:, position])).parsed(decimal)
-        columns.append(replace(column, spell=partial(_text, scan, position, missing)))
+    def numbers(batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The block with blanks in place of other cells, which go to `parts` if they are text."""
+        if not (
+            others := [j for j, kind in enumerate(batch.schema.types) if kind.id not in _PLAIN]
+        ):
+            return batch
+        columns = batch.columns
+        for j in others:
+            if _is_number(columns[j].type):
+                columns[j] = columns[j].cast(pa.float64(), safe=False)
+                continue
+            own = parts.setdefault(j, [])
+            if columns[j].type.id in _TEXT:
+                own.append(_labels(columns[j], missing))
+            columns[j] = pa.nulls(len(batch), pa.float64())
+        return pa.RecordBatch.from_arrays(columns, names)
+
+    matrix = _joined(map(numbers, filter(len, scan(None))), len(names), rows)
+    unread = [j for j in sorted(parts) if sum(map(len, parts[j])) < len(matrix)]
+    texts = {j: np.concatenate(parts.pop(j)) for j in parts.keys() - unread}
+    texts |= _texts(scan, unread, missing) if unread else {}
+    columns = tuple(
+        column_at(j, name, texts.get(j, cells), partial(_text, scan, j, missing)).parsed(decimal)
+        for j, (name, cells) in enumerate(zip(names, matrix.T, strict=True))
+    )
     is_whole = not texts and not any(column.is_empty for column in columns)
-    return Table(tuple(columns), decimal=decimal, matrix=matrix if is_whole else None)
+    return Table(columns, decimal=decimal, matrix=matrix if is_whole else None)
 
 
-def _as_numbers(cells: pa.Array) -> pa.Array | None:
-    kind, types = cells.type, pa.types
-    if kind in (pa.float64(), pa.int64()):
-        return cells
-    if types.is_temporal(kind):
-        return None
-    if types.is_primitive(kind) or types.is_decimal(kind):
-        return cells.cast(pa.float64(), safe=False)
-    return None
+def _joined(batches: Iterable[pa.RecordBatch], width: int, rows: int | None) -> Array:
+    """Blocks of numbers as one matrix, without ever holding them twice."""
+    blocks = (b.to_tensor(null_to_nan=True, row_major=rows is None).to_numpy() for b in batches)
+    if rows is None:
+        # A large bytearray grows in place.
+        buffer = bytearray()
+        for block in blocks:
+            buffer += np.asarray(block, np.float64).data
+        return np.frombuffer(buffer).reshape(-1, width)
+    matrix, done = np.empty((width, rows)).T, 0
+    for block in blocks:
+        matrix[done : (done := done + len(block))] = block
+    return matrix[:done]
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    types = pa.types
+    return not types.is_temporal(kind) and (types.is_primitive(kind) or types.is_decimal(kind))
 
 
 def _text(scan: Scan, position: int, missing: Collection[str]) -> Array:
@@ -57,15 +83,21 @@ def _text(scan: Scan, position: int, missing: Collection[str]) -> Array:
 
 
 def _texts(scan: Scan, positions: Sequence[int], missing: Collection[str]) -> dict[int, Array]:
-    """Columns as stripped strings or None, with one object for each label of a block."""
     parts: dict[int, list[Array]] = {position: [np.empty(0, object)] for position in positions}
     for batch in scan(positions):
         for position, cells in zip(positions, batch.columns, strict=True):
-            coded = cells.cast(pa.string()).dictionary_encode(null_encoding="encode")
-            written = ((label or "").strip() for label in coded.dictionary.to_pylist())
-            labels = np.array([None if label in missing else label for label in written], object)
-            parts[position].append(labels[np.from_dlpack(coded.indices).astype(np.intp)])
+            parts[position].append(_labels(cells, missing))
     return {position: np.concatenate(parts.pop(position)) for position in positions}
+
+
+def _labels(cells: pa.Array, missing: Collection[str]) -> Array:
+    """Cells as stripped strings or None, with one object for each distinct label."""
+    plain = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+    coded = plain.dictionary_encode(null_encoding="encode")
+    distinct = coded.dictionary.cast(pa.string()).to_pylist()
+    written = ((label or "").strip() for label in distinct)
+    labels = np.array([None if label in missing else label for label in written], object)
+    return labels[np.from_dlpack(coded.indices).astype(np.intp)]
 
 
 def from_numbers(values: Array, missing: Array) -> pa.Array:

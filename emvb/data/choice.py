@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,7 +15,9 @@ SURE_ROWS = 12
 # Below this, a "date" is more likely a day of the year than a day or a second since some epoch.
 SMALLEST_DATE = 10_000
 
-_INDEX_NAME = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|\.\.\.1", re.IGNORECASE)
+_INDEX_NAME = re.compile(
+    r"unnamed: 0(\.\d+)?|__(index_level_\d+|null_dask_index)__|\.\.\.1", re.IGNORECASE
+)
 _DATE_NAME = re.compile(r"(.+[ _.-])?(date|datetime|timestamp)", re.IGNORECASE)
 _ID_NAME = re.compile(r"(?i:id|uuid|row[ _.]?(names?|id)|.+[ _.-]id|id[ _.-].+)|.*[a-z]I[dD]")
 _ROW_NAME = re.compile(r"idx|index|#|nr|no\.?|row([ _.]?(number|no))?", re.IGNORECASE)
@@ -66,7 +69,7 @@ def default_columns(
             why = _why_identifier(table, column)
             if not why and column.is_numeric and not column.is_empty:
                 if _CLOCK_NAME.fullmatch(column.name):
-                    why = _why_clock(_steps(table, column, starts), is_series)
+                    why = _why_clock(_steps(table, column, starts, len(table)), is_series)
                 elif _counts(table, column, starts):
                     doubtful.append(column.name)
             reasons[column.name] = why or reasons[column.name]
@@ -149,8 +152,9 @@ def _why_identifier(table: Table, column: Column) -> str | None:
     return None
 
 
-def _steps(table: Table, column: Column, starts: Array | None, rows: slice = slice(None)) -> Array:
+def _steps(table: Table, column: Column, starts: Array | None, most: int) -> Array:
     """The changes from row to row within sequences, which a return to the first value also ends."""
+    rows = slice(min(most, table.consecutive or most))
     cells = column.cells[rows].astype(np.float64)
     if starts is not None:
         order = np.argsort(starts[rows], kind="stable")
@@ -176,5 +180,10 @@ def _why_clock(steps: Array, is_series: bool) -> str | None:
 
 def _counts(table: Table, column: Column, starts: Array | None) -> bool:
     """Whether the first rows of a column go up or down by 1 each."""
-    steps = _steps(table, column, starts, slice(SAMPLE_ROWS))
+    top = column.cells[:3].tolist()
+    # Most columns are ruled out by their first steps, which matters in a wide table.
+    is_one_run = starts is None and table.lengths is None and top[0] not in top[1:]
+    if is_one_run and any(abs(abs(b - a) - 1) > 0 for a, b in pairwise(top)):
+        return False
+    steps = _steps(table, column, starts, SAMPLE_ROWS)
     return len(steps) >= SURE_ROWS - 1 and abs(steps[0]) == 1 and bool((steps == steps[0]).all())

@@ -1,10 +1,11 @@
 """`Column` and `Table`: what every source becomes before any column is given a role."""
 
 import difflib
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -54,6 +55,8 @@ class Column:
 
     @cached_property
     def is_empty(self) -> bool:
+        if self.cells.dtype.kind in "iuf" and len(self.cells) and not math.isnan(self.cells[0]):
+            return False
         starts = range(0, len(self.cells), CHUNK_CELLS)
         return all(self.missing(slice(start, start + CHUNK_CELLS)).all() for start in starts)
 
@@ -102,13 +105,15 @@ class Column:
         """The column as numbers if every cell is one, otherwise unchanged."""
         if self.cells.dtype != object or self.first_unreadable(decimal) is not None:
             return self
-        numbers = [to_number(cell or "", decimal) for cell in self.cells]
-        return replace(self, cells=np.array(numbers, dtype=np.float64))
+        numbers = {cell: to_number(cell or "", decimal) for cell in set(self.cells)}
+        return replace(
+            self, cells=np.fromiter(map(numbers.get, self.cells), float, len(self.cells))
+        )
 
     def first_unreadable(self, decimal: str | None = None) -> int | None:
         """The first row of a text column that is neither a number nor missing."""
-        rows = (i for i, cell in enumerate(self.cells) if to_number(cell or "", decimal) is None)
-        return next(rows, None)
+        number = lru_cache(SAMPLE_ROWS)(lambda cell: to_number(cell or "", decimal))
+        return next((i for i, cell in enumerate(self.cells) if number(cell) is None), None)
 
     def error(self, row: int, problem: str) -> InputError:
         """An error that names a cell, counting data rows from 1."""
@@ -132,6 +137,9 @@ class Table:
         lengths: The lengths of the sequences that were joined to make the table.
         spacers: (rows,) which rows of a file are blank in every one of several columns.
         first_row: How many rows of its source come before it, if it is only a part.
+        consecutive: If it is a sample, how many rows at its top are consecutive in the source.
+        beside: For a part, its share of any roles that were given as one value for each row.
+        categorical: For a part of a frame, the columns that are labels by their type.
     """
 
     columns: tuple[Column, ...]
@@ -141,6 +149,9 @@ class Table:
     lengths: Array | None = None
     spacers: Array | None = None
     first_row: int = 0
+    consecutive: int | None = None
+    beside: Mapping[str, Column] = field(default_factory=dict)
+    categorical: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.columns:
@@ -150,7 +161,7 @@ class Table:
         require_distinct(self.names, "the data have more than one column named {}: rename one")
         first = self.columns[0]
         for column in self.columns:
-            if len(column.cells) != len(self):
+            if len(column.cells) != len(first.cells):
                 raise InputError(
                     f"column {column.name!r} has {len(column.cells)} rows, "
                     f"but column {first.name!r} has {len(self)}"
@@ -171,23 +182,30 @@ class Table:
         return self.names[key] if 0 <= key < len(self.columns) else str(key)
 
     def take(self, rows: slice | Array) -> "Table":
-        """Some of the rows."""
+        """Some of the rows, in order."""
+        lengths = self.lengths
+        if lengths is not None:
+            _, lengths = np.unique(
+                np.arange(len(lengths)).repeat(lengths)[rows], return_counts=True
+            )
         return replace(
             self,
             columns=tuple(column.take(rows) for column in self.columns),
             matrix=None if self.matrix is None else self.matrix[rows],
+            lengths=lengths,
             spacers=None if self.spacers is None else self.spacers[rows],
+            first_row=self.first_row + ((rows.start or 0) if isinstance(rows, slice) else 0),
+            beside={role: column.take(rows) for role, column in self.beside.items()},
         )
 
     def without_spacers(self) -> "Table":
         """The table as if its blank rows were not there, with a note if there were any."""
         if self.spacers is None or not self.spacers.any():
             return self
-        columns = tuple(column.take(~self.spacers) for column in self.columns)
-        note = f"left out {self.spacers.sum()} empty row(s)"
-        return Table(columns, (*self.notes, note), self.decimal)
+        notes = (*self.notes, f"left out {self.spacers.sum()} empty row(s)")
+        return replace(self, notes=notes, matrix=None, spacers=None).take(~self.spacers)
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns)
 
@@ -205,9 +223,11 @@ def automatic_name(position: int) -> str:
     return f"x{position}"
 
 
-def column_at(position: int, name: str, cells: Array) -> Column:
+def column_at(
+    position: int, name: str, cells: Array, spell: Callable[[], Array] | None = None
+) -> Column:
     """A column, named after its position if the name is empty."""
-    return Column(name or automatic_name(position), cells, unnamed=not name)
+    return Column(name or automatic_name(position), cells, not name, spell)
 
 
 def require_distinct(names: Sequence[str], message: str) -> None:

@@ -84,6 +84,8 @@ def as_data(
     if weights is not None:
         column = role_column(table, weights, "weights")
         data = replace(data, weights=to_weights(column, table.decimal))
+        if like is None and not data.n:
+            raise InputError("every weight is zero, so there is nothing to fit")
     if labels is not None:
         components, label_names = to_labels(role_column(table, labels, "labels"))
         data = replace(data, labels=components, label_names=label_names)

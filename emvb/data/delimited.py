@@ -2,13 +2,15 @@
 
 import csv
 import io
+import math
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from itertools import batched, islice
+from functools import partial
+from itertools import batched, chain, islice
 from typing import TextIO
 
 import numpy as np
@@ -25,7 +27,7 @@ from emvb.errors import InputError
 BLOCK_CHARACTERS = 2**20
 MOST_CELL_LINES = 1000
 THREADS = 4
-_CHARACTERS_A_CELL = 8
+_CHARACTERS_A_CELL, _FOOTER_CHARACTERS = 8, 500
 
 type Blocks = Callable[[], Iterator[str]]
 
@@ -58,9 +60,9 @@ def delimited_parts(
     if cells is None:
         yield _table(body, body.blocks)
         return
-    size = min(BLOCK_CHARACTERS, _CHARACTERS_A_CELL * cells)
-    blocks = filter(None, body.blocks(size))
-    for some in batched(blocks, _CHARACTERS_A_CELL * cells // size):
+    characters = max(_CHARACTERS_A_CELL * cells, _FOOTER_CHARACTERS)
+    size = min(body.block_size, characters)
+    for some in batched(filter(None, body.blocks(size)), characters // size):
         yield _table(body, partial(iter, some), is_whole=False)
 
 
@@ -80,7 +82,7 @@ def _table(body: "Body", blocks: Blocks, is_whole: bool = True) -> Table:
             cells[np.isin(cells, codes)] = np.nan
 
     notes, spacers = [*layout.notes, *body.footnotes], None
-    empty = reduce(np.logical_and, (column.missing() for column in table.columns))
+    empty = _empty_rows(table)
     # Only rows of bare delimiters may be spacers; NA, or a gap in a lone column, is an observation.
     if empty.any() and body.has_bare_delimiters(blocks):
         spacers = empty
@@ -89,10 +91,19 @@ def _table(body: "Body", blocks: Blocks, is_whole: bool = True) -> Table:
             f"kept {empty.sum()} row(s) without values as missing, the first at row "
             f"{empty.argmax() + 1}"
         )
-    totals = [cells for cells in numeric if np.isfinite(cells[-1])]
+    totals = [cells for cells in numeric if math.isfinite(cells[-1])]
     if is_whole and totals and all(map(_ends_in_total, totals)):
         notes.append("the last row is the sum of those above it; if it is a total, remove it")
     return replace(table, notes=tuple(notes), spacers=spacers)
+
+
+def _empty_rows(table: Table) -> Array:
+    empty = np.ones(len(table), dtype=bool)
+    for column in sorted(table.columns, key=lambda column: not column.is_numeric):
+        empty &= column.missing()
+        if not empty.any():
+            break
+    return empty
 
 
 @dataclass
@@ -108,25 +119,33 @@ class Body:
     na: Collection[str]
     footnotes: list[str] = field(default_factory=list)
 
+    @property
+    def block_size(self) -> int:
+        return max(BLOCK_CHARACTERS, 2000 * len(self.layout.names))
+
     def scan(self, blocks: Blocks, as_text: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
         """Parse the blocks on several threads. See `emvb.data.arrow.Scan`."""
         keys = [str(position) for position in as_text or ()]
-        conversion = pyarrow.csv.ConvertOptions(
+        conversion = partial(
+            pyarrow.csv.ConvertOptions,
             include_columns=keys,
-            column_types=dict.fromkeys(keys, pa.string()),
             null_values=[*MISSING_LABELS, *MISSING_NUMBERS, *self.na],
             true_values=["true", "True", "TRUE"],
             false_values=["false", "False", "FALSE"],
             decimal_point=self.layout.decimal or ".",
         )
-        with ThreadPoolExecutor(min(THREADS, pa.cpu_count())) as pool:
-            pending: deque[Future] = deque()
-            for block in filter(None, blocks()):
-                pending.append(pool.submit(self._parse, block, conversion))
-                if len(pending) > THREADS:
-                    yield from pending.popleft().result().to_batches()
-            for parsed in pending:
-                yield from parsed.result().to_batches()
+        numeric = dict.fromkeys(map(str, self.layout.numeric), pa.float64())
+
+        def parse(block: str) -> pa.Table:
+            # Working out each column's type takes longer than parsing a block of a wide table.
+            if numeric and not keys:
+                with suppress(pa.ArrowInvalid):
+                    return self._parse(block, conversion(column_types=numeric.copy()))
+                numeric.clear()
+            return self._parse(block, conversion(column_types=dict.fromkeys(keys, pa.string())))
+
+        for parsed in in_threads(parse, filter(None, blocks())):
+            yield from parsed.to_batches()
 
     def has_bare_delimiters(self, blocks: Blocks) -> bool:
         """Whether some row consists of delimiters alone."""
@@ -148,10 +167,10 @@ class Body:
             return InputError(f'line {line} has a quote (") that does not end with its cell')
         return InputError(f"its cells cannot be split at {self.layout.delimiter!r}")
 
-    def blocks(self, size: int = BLOCK_CHARACTERS) -> Iterator[str]:
+    def blocks(self, size: int | None = None) -> Iterator[str]:
         """Whole rows without padding, and without the footer."""
         delimiter, width = self.layout.delimiter, len(self.layout.names)
-        size = max(size, 2000 * width)
+        size = size or self.block_size
         with self.open_text() as stream:
             deque(islice(iter(stream.readline, ""), self.layout.lines_above), maxlen=0)
             block = _read_rows(stream, size)
@@ -183,6 +202,22 @@ class Body:
         return rows
 
 
+def in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, a few items ahead. One item or one core is not worth a thread."""
+    items, threads = iter(items), min(THREADS, pa.cpu_count())
+    first = list(islice(items, 2))
+    if len(first) < 2 or threads < 2:
+        yield from map(function, chain(first, items))
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in chain(first, items):
+            pending.append(pool.submit(function, item))
+            if len(pending) > THREADS:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+
+
 def _read_rows(stream: TextIO, size: int) -> str:
     """At least `size` characters if there are so many, up to a line's end outside quotes."""
     parts = [stream.read(size) + stream.readline()]
@@ -205,6 +240,8 @@ def _unpadded(text: str, delimiter: str) -> str:
 
 
 def _ends_in_total(cells: Array) -> bool:
-    terms, finite = cells[:-1], np.isfinite(cells[:-1])
-    is_sum = abs(terms.sum(where=finite) - cells[-1]) <= 1e-5 * abs(cells[-1])
-    return bool(is_sum and np.count_nonzero(terms[finite]) > 2)
+    terms, last = cells[:-1], cells[-1]
+    with np.errstate(all="ignore"):
+        if not math.isfinite(total := terms.sum()):
+            total = (terms := terms[np.isfinite(terms)]).sum()
+    return bool(abs(total - last) <= 1e-5 * abs(last) and np.count_nonzero(terms) > 2)

@@ -6,18 +6,19 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-import pyarrow as pa
-
-from emvb.data.arrow import collect
 from emvb.data.columns import Table, listing, suggestion
 from emvb.data.delimited import delimited_parts, read_delimited
+from emvb.data.memory import TOO_LARGE, require_room
 from emvb.errors import InputError
+
+if TYPE_CHECKING:
+    from emvb.data.parquet import Parquet
 
 PARQUET = (".parquet", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -38,7 +39,8 @@ def read_table(
     """Read a local file for `as_data`. What is not given is worked out, and noted if in doubt.
 
     Args:
-        path: A Parquet file or a workbook, going by its suffix; otherwise text, gzipped if .gz.
+        path: A Parquet file or a workbook, going by its suffix, or a folder of Parquet files;
+            otherwise text, gzipped if .gz.
         delimiter: One character, or "tab" or "space".
         decimal: "." or ",". The other is then the thousands separator.
         header: Whether the table's first row holds the columns' names.
@@ -74,13 +76,13 @@ def read_parts(
     missing = [na] if isinstance(na, str) else [str(spelling) for spelling in na or ()]
     _check_options(delimiter, decimal, skip, encoding)
     try:
-        if file.is_dir():
-            raise InputError("it is a folder")
         file.stat()
-        if suffix in PARQUET:
+        if is_parquet(file):
             _refuse("Parquet", delimiter=delimiter, decimal=decimal, header=header, skip=skip)
             _refuse("Parquet", sheet=sheet, encoding=encoding, na=missing or None)
-            yield from _parquet_parts(file, cells)
+            source = open_parquet(file)
+            require_room(0 if cells else source.cells)
+            yield from source.parts(cells)
         elif suffix in WORKBOOKS:
             _refuse("a workbook", delimiter=delimiter, encoding=encoding)
             text, notes = _sheet_as_text(file, sheet, decimal)
@@ -95,6 +97,8 @@ def read_parts(
             f"cannot read {path}: it is not {encoding or 'UTF-8'} text: give its --encoding, "
             "such as cp1252 or utf-16"
         ) from None
+    except MemoryError:
+        raise InputError(f"cannot read {path}: {TOO_LARGE}") from None
     except (InputError, OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {cause}") from error
@@ -132,52 +136,25 @@ def _opener(file: Path, encoding: str | None) -> Callable[[], TextIO]:
     return partial(opener, file.absolute(), "rt", encoding=encoding)
 
 
-def parquet_cells(file: Path) -> int:
-    """The size of a Parquet file's table, or 0 if it is unreadable, which reading will explain."""
-    from pyarrow import parquet
-
-    try:
-        metadata = parquet.read_metadata(pa.OSFile(str(file)))
-    except (OSError, pa.ArrowException):
-        return 0
-    return metadata.num_rows * metadata.num_columns
+def is_parquet(file: Path) -> bool:
+    return file.suffix.lower() in PARQUET or file.is_dir()
 
 
-def _parquet_parts(file: Path, cells: int | None) -> Iterator[Table]:
-    from pyarrow import parquet
+def files_of(file: Path) -> list[Path]:
+    """The file itself, or the Parquet files under a folder."""
+    if not file.is_dir():
+        return [file]
+    from emvb.data.parquet import members
 
-    def scan(positions: Sequence[int] | None, rows: int = 2**16) -> Iterator[pa.RecordBatch]:
-        with parquet.ParquetFile(pa.OSFile(path), pre_buffer=False, buffer_size=2**20) as reader:
-            yield from reader.iter_batches(
-                rows, columns=[names[j] for j in positions or ()] or names
-            )
-
-    path = str(file.absolute())
-    try:
-        fields = parquet.read_schema(pa.OSFile(path))
-        names = [field.name for field in fields if not _is_opaque(field.type)]
-        notes = [
-            f"left out column {field.name!r}, which holds {field.type}"
-            for field in fields
-            if _is_opaque(field.type)
-        ]
-        scans: Iterable[Any] = [scan]
-        if cells is not None and names:
-            scans = (partial(_columns_of, b) for b in scan(None, -(-cells // len(names))))
-        for each in scans:
-            table = collect(each, names, missing={""}) if names else Table(())
-            yield replace(table, notes=tuple(notes))
-    except pa.ArrowException as error:
-        raise InputError(f"it is not readable Parquet ({error})") from error
+    return members(file, PARQUET)
 
 
-def _columns_of(batch: pa.RecordBatch, positions: Sequence[int] | None) -> list[pa.RecordBatch]:
-    return [batch.select(positions) if positions else batch]
+def open_parquet(file: Path) -> "Parquet":
+    from emvb.data.parquet import Parquet
 
-
-def _is_opaque(kind: pa.DataType) -> bool:
-    """Whether a type's values are neither numbers nor labels."""
-    return pa.types.is_nested(kind) or "binary" in str(getattr(kind, "storage_type", kind))
+    if not (files := files_of(file := file.absolute())):
+        raise InputError("it is a folder, and holds no Parquet files")
+    return Parquet.of(file, files)
 
 
 def _sheet_as_text(

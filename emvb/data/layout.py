@@ -3,8 +3,9 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -56,6 +57,7 @@ class Layout:
     Attributes:
         names: A name for each column, empty where it has none.
         lines_above: The number of lines before the first data row.
+        numeric: The positions of the columns that start with a number.
     """
 
     delimiter: str
@@ -63,6 +65,7 @@ class Layout:
     names: tuple[str, ...]
     lines_above: int
     notes: tuple[str, ...]
+    numeric: tuple[int, ...]
 
 
 def _rows(lines: Sequence[str], delimiter: str, skip: int = 0) -> Iterator[Row]:
@@ -73,7 +76,7 @@ def _rows(lines: Sequence[str], delimiter: str, skip: int = 0) -> Iterator[Row]:
     try:
         for padded in reader:
             cells, text = list(map(str.strip, padded)), lines[start]
-            filled, marked = list(filter(None, cells)), _MARKER.match(text) is not None
+            filled, marked = list(filter(None, cells)), text[0] == "#" and bool(_MARKER.match(text))
             yield Row(cells, filled, skip + start + 1, skip + reader.line_num, text, marked)
             start = reader.line_num
     except csv.Error:
@@ -91,20 +94,24 @@ def _commonest(counts: Iterable[int]) -> int:
     return Counter(counts).most_common(1)[0][0]
 
 
-def _find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
+def _find_delimiter(
+    lines: Sequence[str], head_at: Callable[[str], list[Row]], decimal: str | None
+) -> str:
     """The delimiter that splits the top rows most evenly; a tab if there is only one column."""
     text = "".join(lines)
     if declared := re.match(r"sep=(.)\n", text):
         return declared[1]
     evenness: dict[str, float] = {}
     for delimiter in filter(text.__contains__, DELIMITERS):
-        head = [row for row in _head(lines, delimiter) if row.filled and not row.marked]
+        if delimiter == " " and evenness:
+            break
+        head = [row for row in head_at(delimiter) if row.filled and not row.marked]
         widths = Counter(len(row.cells) for row in head if len(row.cells) > 1)
         if 2 * widths.total() < len(head) or not widths:
             continue
         if delimiter == "," and not evenness and _is_one_column(head, decimal):
             break
-        if delimiter != " " or (not evenness and _has_several_numbers(head[-1])):
+        if delimiter != " " or _has_several_numbers(head[-1]):
             evenness[delimiter] = max(widths.values()) / len(head)
     return max(evenness, key=evenness.__getitem__, default="\t")
 
@@ -122,10 +129,11 @@ def find_layout(
     lines = list(filter(None, lines))
     if any("\0" in line for line in lines):
         raise InputError("this is not plain text; if it is UTF-16, give --encoding utf-16")
-    delimiter = delimiter or _find_delimiter(lines, decimal)
+    head_at = cache(partial(_head, lines, skip=skipped))
+    delimiter = delimiter or _find_delimiter(lines, head_at, decimal)
     if delimiter == " ":
         lines = [line.strip(" \n") + "\n" for line in lines]
-    head = _head(lines, delimiter, skipped)
+    head = _head(lines, delimiter, skipped) if delimiter == " " else head_at(delimiter)
     if not any(row.filled for row in head):
         raise InputError("there are no rows" + (f" after the first {skip} lines" if skip else ""))
 
@@ -161,7 +169,8 @@ def find_layout(
         decimal = _find_decimal(lines[above - skipped :], delimiter, above)
         if decimal == "," and width == 1:
             notes.append("read one column with decimal commas; for two, give --delimiter ,")
-    return Layout(delimiter, decimal, names, above, tuple(notes))
+    numeric = (j for j, cell in enumerate(body[0].cells) if to_number(cell, decimal) is not None)
+    return Layout(delimiter, decimal, names, above, tuple(notes), tuple(numeric))
 
 
 def _is_value(cell: str) -> bool:
@@ -210,8 +219,8 @@ def _below_titles(head: Sequence[Row]) -> int:
         if len(above.filled) >= usual and all(map(_is_value, above.filled)):
             break
         # A blank line parts the header from a preamble, however wide that is.
-        is_wide = len(names.filled) >= usual - 1 and not names.has_values
-        if not blank.filled and is_wide and _above_values(names, head[i + 2 :]):
+        is_parted = not blank.filled and len(names.filled) >= usual - 1
+        if is_parted and not names.has_values and _above_values(names, head[i + 2 :]):
             return i + 1
 
     for i, row in enumerate(head[top:-1], top):
@@ -245,10 +254,11 @@ def _above_values(first: Row, below: Sequence[Row]) -> list[str]:
 
 
 def _is_header(first: Row, below: Sequence[Row]) -> bool:
+    if not first.has_values:
+        return not all(map(is_missing, first.cells))
     cells = _above_values(first, below)
-    values = [cell for cell in cells if _is_value(cell)]
-    if not values:
-        return not all(map(is_missing, first.cells)) and (bool(cells) or not first.has_values)
+    if not (values := [cell for cell in cells if _is_value(cell)]):
+        return bool(cells)
     # Columns are often named 0, 1, 2 or 2019, 2020, 2021.
     counts = len(values) > 1 and all(map(str.isdecimal, values))
     counts = counts and all(int(b) - int(a) == 1 for a, b in pairwise(values))

@@ -40,10 +40,12 @@ class Census(NamedTuple):
     missing: int
     dropped_cells: int
     labelled: frozenset[int]
+    is_weighted: bool
 
     @classmethod
     def of(cls, data: Data) -> "Census":
-        return cls(len(data), data.n, data.missing, data.dropped_cells, frozenset(data.labelled))
+        counts = len(data), data.n, data.missing, data.dropped_cells
+        return cls(*counts, frozenset(data.labelled), data.weights is not None)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,30 +86,27 @@ class Partitioned(Data):
         return self.parts.map(function)
 
     def subsample(self, pick: Picker, rows: int, rng: Rng, favoured: Array | None = None) -> Data:
-        """Each part gives its share."""
+        """Each part gives its share of the observations, and weighs in by that share."""
         wanted = np.empty(0, dtype=np.intp) if favoured is None else favoured
-        shares = np.diff(
-            np.ceil(np.cumsum([0, *(c.rows for c in self.censuses)]) * rows / len(self))
-        )
+        sizes, n = np.array([(census.rows, census.n) for census in self.censuses]).T
+        is_weighted = any(census.is_weighted for census in self.censuses)
+        mass = n if is_weighted else sizes
+        shares = np.diff(np.ceil(np.cumsum([0, *mass]) * rows / mass.sum())).clip(1, sizes)
+        seeds = rng.integers(2**62, size=len(shares))
         orders = [
-            (
-                int(min(max(share, 1), census.rows)),
-                seed,
-                wanted[(wanted >= a) & (wanted < a + census.rows)] - a,
-            )
-            for share, census, a, seed in zip(
-                shares,
-                self.censuses,
-                self.starts,
-                rng.integers(2**62, size=len(shares)),
-                strict=True,
-            )
+            (int(share), seed, wanted[(wanted >= a) & (wanted < a + size)] - a)
+            for share, seed, a, size in zip(shares, seeds, self.starts, sizes, strict=True)
         ]
 
         def one(part: Data, order: tuple[int, int, Array]) -> Data:
             return pick(part, order[0], np.random.default_rng(order[1]), order[2])
 
-        return concatenate(list(self.parts.map(one, orders)))
+        samples = list(self.parts.map(one, orders))
+        if is_weighted:
+            scales = n / n.sum() * sum(s.n for s in samples) / [s.n for s in samples]
+            pairs = zip(samples, scales, strict=True)
+            samples = [replace(s, weights=s.frequencies() * scale) for s, scale in pairs]
+        return concatenate(samples)
 
 
 def concatenate(parts: Sequence[Data]) -> Data:

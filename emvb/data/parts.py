@@ -1,12 +1,14 @@
 """Ordered pieces of something too large to hold: made on demand, spooled to disk, or on Dask."""
 
-import os
+import io
+import mmap
 import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count, repeat
+from itertools import compress, count, repeat
 from typing import Any, ClassVar
 from uuid import uuid4
 
@@ -21,7 +23,11 @@ class Parts[T]:
     is_remote: ClassVar[bool]
 
     def first(self) -> T:
-        raise NotImplementedError
+        return next(self.in_turn(lambda part: part))
+
+    def in_turn[R](self, function: Callable[[T], R]) -> Iterator[R]:
+        """As `map`, but no part is touched until its result is asked for."""
+        return self.map(function)
 
     def map[R](self, function: Callable[..., R], extras: Sequence[Any] = ()) -> Iterator[R]:
         """The results, brought here in order."""
@@ -29,6 +35,9 @@ class Parts[T]:
 
     def transform[R](self, function: Callable[..., R], extras: Sequence[Any] = ()) -> "Parts[R]":
         """The results, kept where the parts are."""
+        raise NotImplementedError
+
+    def only(self, wanted: Sequence[bool]) -> "Parts[T]":
         raise NotImplementedError
 
 
@@ -40,9 +49,6 @@ class Lazy[T](Parts[T]):
     costly: bool = True
     is_remote: ClassVar[bool] = False
 
-    def first(self) -> T:
-        return next(self.make())
-
     def map[R](self, function: Callable[..., R], extras: Sequence[Any] = ()) -> Iterator[R]:
         return map(function, self.make(), *([extras] if extras else []))
 
@@ -51,33 +57,83 @@ class Lazy[T](Parts[T]):
             return Lazy(lambda: self.map(function, extras), costly=False)
         return Lazy(_Spool(self.map(function, extras)).read)
 
+    def only(self, wanted: Sequence[bool]) -> "Lazy[T]":
+        return self.through(lambda parts: compress(parts, wanted))
+
+    def through[R](self, stage: Callable[[Iterator[T]], Iterator[R]]) -> "Lazy[R]":
+        """The parts as a further stage yields them, in each pass."""
+        return Lazy(lambda: stage(self.make()), self.costly)
+
 
 class _Spool:
     """Values in a temporary file that has no name, so nothing else can read, change or leak it."""
 
     def __init__(self, values: Iterator[Any]) -> None:
-        self._file = tempfile.TemporaryFile(prefix="emvb-")  # noqa: SIM115
+        with _spooling():
+            self._file = tempfile.TemporaryFile(prefix="emvb-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._index: list[tuple[bytes, list[tuple[int, int]]]] = []
-        for value in values:
-            buffers: list[pickle.PickleBuffer] = []
-            outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-            try:
-                places = [(self._file.tell(), self._file.write(b.raw())) for b in buffers]
-                self._file.flush()
-            except OSError as error:
-                raise InputError(
-                    f"cannot spool the rows to {tempfile.gettempdir()}: {error.strerror}; set "
-                    "TMPDIR to a folder with 8 bytes free for each cell"
-                ) from error
-            self._index.append((outline, places))
+        self._labels: dict[tuple[str, ...], int] = {}
+        self._index = list(map(self._write, values))
+
+    def _write(self, value: Any) -> tuple[int, list[slice]]:
+        """Where the value starts in the file, and from there where its pickle and arrays are."""
+        buffers: list[pickle.PickleBuffer] = []
+        pickler = _Pickler(outline := io.BytesIO(), 5, buffer_callback=buffers.append)
+        pickler.labels = self._labels
+        pickler.dump(value)
+        places, end = [], 0
+        with _spooling():
+            start = self._file.seek(_rounded_up(self._file.tell(), mmap.ALLOCATIONGRANULARITY))
+            for raw in (outline.getbuffer(), *(buffer.raw() for buffer in buffers)):
+                begin = self._file.seek(start + _rounded_up(end, 64)) - start
+                places.append(slice(begin, end := begin + len(raw)))
+                while len(raw):
+                    raw = raw[self._file.write(raw) :]
+            self._file.truncate()
+        return start, places
 
     def read(self) -> Iterator[Any]:
-        for outline, places in self._index:
-            buffers = [np.empty(size, dtype=np.uint8) for _, size in places]
-            for buffer, (start, _) in zip(buffers, places, strict=True):
-                os.preadv(self._file.fileno(), [buffer.data], start)
-            yield pickle.loads(outline, buffers=buffers)
+        """Each value over a map of its own, which goes when the value does."""
+        labels = list(self._labels)
+        for start, places in self._index:
+            size, access = places[-1].stop, mmap.ACCESS_COPY
+            view = memoryview(mmap.mmap(self._file.fileno(), size, access=access, offset=start))
+            outline, *buffers = (view[place] for place in places)
+            unpickler = _Unpickler(io.BytesIO(outline), buffers=buffers)
+            unpickler.labels = labels
+            yield unpickler.load()
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves in memory the labels that parts share, since a vocabulary can outweigh a part."""
+
+    labels: dict[tuple[str, ...], int]
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_labels = type(value) is tuple and len(value) > 64 and type(value[0]) is str
+        return self.labels.setdefault(value, len(self.labels)) if is_labels else None
+
+
+class _Unpickler(pickle.Unpickler):
+    labels: list[tuple[str, ...]]
+
+    def persistent_load(self, position: int) -> tuple[str, ...]:
+        return self.labels[position]
+
+
+@contextmanager
+def _spooling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot spool the rows to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to a "
+            "folder with 8 bytes free for each cell"
+        ) from error
+
+
+def _rounded_up(size: int, step: int) -> int:
+    return size + -size % step
 
 
 @dataclass(frozen=True)
@@ -87,8 +143,8 @@ class OnDask[T](Parts[T]):
     delayed: Sequence[Any]
     is_remote: ClassVar[bool] = True
 
-    def first(self) -> T:
-        return self.delayed[0].compute()
+    def in_turn[R](self, function: Callable[[T], R]) -> Iterator[R]:
+        return (next(OnDask[T]([part]).map(function)) for part in self.delayed)
 
     def _applied(self, function: Callable[..., Any], extras: Sequence[Any]) -> list[Any]:
         import dask
@@ -114,6 +170,9 @@ class OnDask[T](Parts[T]):
         # Without a cluster, keeping them would put every row in this process's memory.
         on_cluster = type(getattr(scheduler, "__self__", None)).__name__ == "Client"
         return OnDask(dask.persist(*made) if on_cluster else made)
+
+    def only(self, wanted: Sequence[bool]) -> "OnDask[T]":
+        return OnDask(list(compress(self.delayed, wanted)))
 
 
 class _Sealed:

@@ -17,16 +17,20 @@ UNKNOWN = -1
 
 def role_column(table: Table, given: Any, role: str) -> Column:
     """The column that an option names, or the per-row values that it holds."""
+    if role in table.beside:
+        return table.beside[role]
     if isinstance(given, str):
         return table[given]
     if table.lengths is not None and isinstance(given, list | tuple) and np.ndim(given[:1]) > 1:
         given = np.concatenate([to_cells(part, role) for part in given])
     column = Column(role, to_cells(given, role))
     if len(column.cells) != len(table):
-        raise InputError(
-            f"{role} has {len(column.cells)} values, but the data have {len(table)} rows"
-        )
+        raise miscounted(role, len(column.cells), len(table))
     return column
+
+
+def miscounted(role: str, values: int, rows: int) -> InputError:
+    return InputError(f"{role} has {values} values, but the data have {rows} rows")
 
 
 def to_weights(column: Column, decimal: str | None) -> Array:
@@ -35,8 +39,6 @@ def to_weights(column: Column, decimal: str | None) -> Array:
     valid = (weights >= 0) & (weights < np.inf)
     if not valid.all():
         raise column.error(int(valid.argmin()), "a weight must be a finite number, 0 or more")
-    if not weights.any():
-        raise InputError("every weight is zero, so there is nothing to fit")
     return weights
 
 

@@ -2,17 +2,21 @@
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from emvb.data.columns import Table
+from emvb.arrays import Array
+from emvb.data.columns import Column, Table
 from emvb.data.parts import Lazy, OnDask, Parts
-from emvb.data.sources import join, to_table
-from emvb.errors import require_count
+from emvb.data.roles import miscounted
+from emvb.data.sources import to_table
+from emvb.data.values import is_instance, to_cells
+from emvb.errors import InputError, require_count
 
 #: A source with more cells than this is streamed, in parts of about the second number.
 LARGE_CELLS, PART_CELLS = 2**24, 2**21
@@ -37,19 +41,44 @@ class Scan:
         from emvb.data import files
 
         file = Path(self.path).expanduser()
-        if not file.is_file() or file.suffix.lower() in files.WORKBOOKS:
+        if not (file.is_file() or file.is_dir()) or file.suffix.lower() in files.WORKBOOKS:
             return False
         if self.cells is not None:
             return True
-        if file.suffix.lower() in files.PARQUET:
-            return files.parquet_cells(file) > LARGE_CELLS
+        if files.is_parquet(file):
+            try:
+                return files.open_parquet(file).cells > LARGE_CELLS
+            except (InputError, OSError):  # Reading it will say why.
+                return False
         size = file.stat().st_size * (_COMPRESSION if file.suffix.lower() == ".gz" else 1)
         return size > _TEXT_BYTES_A_CELL * LARGE_CELLS
 
-    def tables(self) -> Iterator[Table]:
+    @property
+    def stamp(self) -> list[tuple[int, int]]:
+        """What changes if the file is written to."""
+        from emvb.data.files import files_of
+
+        try:
+            found = [file.stat() for file in files_of(Path(self.path).expanduser())]
+        except OSError:
+            return []
+        return [(each.st_size, each.st_mtime_ns) for each in found]
+
+    def tables(self, stamp: list[tuple[int, int]]) -> Iterator[Table]:
+        """The parts, provided that the file keeps its `stamp`."""
         from emvb.data.files import read_parts
 
-        return read_parts(self.path, self.cells or PART_CELLS, **self.options)
+        def require_unchanged() -> None:
+            if self.stamp != stamp:
+                raise InputError(f"{self.path} changed while it was being read; use a copy of it")
+
+        require_unchanged()
+        try:
+            yield from read_parts(self.path, self.cells or PART_CELLS, **self.options)
+        except InputError:
+            require_unchanged()
+            raise
+        require_unchanged()
 
 
 def scan_table(path: str | os.PathLike[str], *, cells: int | None = None, **options: Any) -> Scan:
@@ -61,57 +90,108 @@ def scan_table(path: str | os.PathLike[str], *, cells: int | None = None, **opti
     return Scan(path, options, None if cells is None else require_count("cells", cells))
 
 
-def parts_of(source: Any) -> Parts[Table] | None:
-    """The source as tables, if it should be streamed."""
+def parts_of(source: Any, sequences: bool = False, spacers: bool = True) -> Parts[Table] | None:
+    """The source as tables that know their `first_row`, if it should be streamed.
+
+    Args:
+        sequences: Whether an array may be (sequences, rows, columns).
+        spacers: Whether a file's blank rows are kept.
+    """
     if isinstance(source, str | os.PathLike):
         source = Scan(source)
-    if isinstance(source, Scan):
-        return Lazy(source.tables) if source.is_large else None
-    if isinstance(source, np.memmap) and source.size > LARGE_CELLS and source.ndim <= 2:
-        return Lazy(lambda: _slices(source), costly=False)
-    if hasattr(source, "__dask_graph__") and hasattr(source, "to_delayed"):
-        if hasattr(source, "chunks") and source.ndim > 1:
-            source = source.rechunk(dict.fromkeys(range(1, source.ndim), -1))
-        import dask
-
-        pieces = np.ravel(source.to_delayed()) if hasattr(source, "chunks") else source.to_delayed()
-        sizes = dask.compute(*map(dask.delayed(len), pieces))
-        filled = [piece for piece, size in zip(pieces, sizes, strict=True) if size]
-        return OnDask([dask.delayed(to_table)(piece) for piece in filled or pieces[:1]])
-    return None
+    if isinstance(source, Scan) and source.is_large:
+        tables = Lazy(partial(source.tables, source.stamp))
+        return (tables if spacers else tables.through(_without_spacers)).through(_numbered)
+    if isinstance(source, np.memmap) and source.size > LARGE_CELLS:
+        return Lazy(lambda: _numbered(_slices(source, sequences)), costly=False)
+    return _partitions(source, sequences) if _is_dask(source) else None
 
 
-def _slices(array: np.memmap) -> Iterator[Table]:
-    """Copies, so that the mapped pages can be handed back as soon as they have been read."""
-    step, mapping = max(1, PART_CELLS * len(array) // array.size), getattr(array, "_mmap", None)
-    for start in range(0, len(array), step):
-        piece = np.array(array[start : start + step])
-        # A private map holds changes that are nowhere else.
-        if mapping is not None and array.mode != "c":
-            mapping.madvise(mmap.MADV_DONTNEED)
-        yield to_table(piece)
+def _is_dask(source: Any) -> bool:
+    return hasattr(source, "__dask_graph__") and hasattr(source, "to_delayed")
 
 
-def whole_units(tables: Iterator[Table], column: str) -> Iterator[Table]:
-    """The same rows, cut only where the column changes."""
-    held: list[Table] = []
+def _without_spacers(tables: Iterator[Table]) -> Iterator[Table]:
+    return (t.without_spacers() for t in tables if t.spacers is None or not t.spacers.all())
+
+
+def _numbered(tables: Iterator[Table]) -> Iterator[Table]:
+    before = 0
     for table in tables:
-        cells = table[column].cells
-        changes = np.flatnonzero(cells[1:] != cells[:-1])
-        if not len(changes):
-            held.append(table)
-            continue
-        yield stacked([*held, table.take(slice(changes[-1] + 1))])
-        held = [table.take(slice(changes[-1] + 1, None))]
-    yield stacked(held)
+        yield replace(table, first_row=before)
+        before += len(table)
 
 
-def stacked(tables: list[Table]) -> Table:
-    """Tables of one source, one below the other."""
-    notes = tuple(dict.fromkeys(note for table in tables for note in table.notes))
-    written = [replace(t, columns=tuple(map(_settled, t.columns))) for t in tables]
-    return replace(join(written), notes=notes, decimal=tables[0].decimal, lengths=None)
+def _slices(array: np.memmap, sequences: bool) -> Iterator[Table]:
+    step = max(1, PART_CELLS * len(array) // array.size)
+    for start in range(0, len(array), step):
+        yield to_table(_copied(array[start : start + step]), sequences)
 
 
-def _settled(column: Any) -> Any:
-    return replace(column, spell=None)
+def _copied(piece: Any) -> Array:
+    """A copy, so that any mapped pages can be handed back as soon as they have been read."""
+    copy = np.array(piece, order="F" if piece.ndim == 2 else "C")
+    # A private map holds changes that are nowhere else.
+    if (mapping := getattr(piece, "_mmap", None)) is not None and piece.mode != "c":
+        mapping.madvise(mmap.MADV_DONTNEED)
+    return copy
+
+
+def _partitions(source: Any, sequences: bool) -> OnDask[Table]:
+    import dask
+
+    if hasattr(source, "chunks"):
+        source = source.rechunk(dict.fromkeys(range(1, source.ndim), -1))
+        pieces, sizes = np.ravel(source.to_delayed()), source.chunks[0] if source.ndim else [1]
+    else:
+        pieces, sizes = source.to_delayed(), [np.nan]
+    if np.isnan(sizes).any():
+        sizes = dask.compute(*map(dask.delayed(len), pieces))
+    starts = np.cumsum([0, *sizes[:-1]]) * (source.shape[1] if source.ndim == 3 else 1)
+    tables = [
+        dask.delayed(_partition)(piece, sequences, int(start))
+        for piece, size, start in zip(pieces, sizes, starts, strict=True)
+        if size or not any(sizes)
+    ]
+    return OnDask(tables)
+
+
+def _partition(piece: Any, sequences: bool, first_row: int) -> Table:
+    kinds = piece.dtypes.items() if is_instance(piece, "pandas", "DataFrame") else ()
+    categorical = tuple(str(name) for name, kind in kinds if kind.name == "category")
+    return replace(to_table(piece, sequences), first_row=first_row, categorical=categorical)
+
+
+def with_role(tables: Parts[Table], role: str, given: Any) -> Parts[Table]:
+    """The tables, each with its share of one value for each row of the source `beside` it."""
+    if _is_dask(given):
+        given = given if hasattr(given, "chunks") else given.to_dask_array()
+        given = given.copy().compute_chunk_sizes() if np.isnan(given.size) else given
+    if not ((_is_dask(given) or isinstance(given, np.memmap)) and given.ndim == 1):
+        given = to_cells(given, role)
+
+    def local(parts: Iterator[Table]) -> Iterator[Table]:
+        end = 0
+        for table in parts:
+            if (end := table.first_row + len(table)) <= len(given):
+                yield _beside(table, role, given[table.first_row : end])
+        if end != len(given):
+            raise miscounted(role, len(given), end)
+
+    if isinstance(tables, Lazy):
+        return tables.through(local)
+    return _with_remote_role(tables, list(tables.map(len)), role, given)
+
+
+def _with_remote_role(tables: Any, sizes: Sequence[int], role: str, given: Any) -> OnDask[Table]:
+    import dask
+
+    if sum(sizes) != len(given):
+        raise miscounted(role, len(given), sum(sizes))
+    ends = zip(tables.delayed, sizes, np.cumsum(sizes), strict=True)
+    return OnDask([dask.delayed(_beside)(t, role, given[end - n : end]) for t, n, end in ends])
+
+
+def _beside(table: Table, role: str, cells: Any) -> Table:
+    column = Column(role, to_cells(_copied(cells), role))
+    return replace(table, beside={**table.beside, role: column})

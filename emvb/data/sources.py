@@ -9,9 +9,16 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data.columns import Column, Table, column_at, listing
+from emvb.data.memory import require_room
 from emvb.data.table import Data
 from emvb.data.values import from_columns, is_instance, to_cells
 from emvb.errors import InputError
+
+_ONE_BLOCK = {np.dtype(float), np.dtype(np.float32), np.dtype(np.int64)}
+_COLLECTED = (
+    "brought all the rows of the Dask collection into this process, since this model or job "
+    "cannot work a partition at a time"
+)
 
 
 def to_table(source: Any, sequences: bool = False) -> Table:
@@ -27,16 +34,20 @@ def to_table(source: Any, sequences: bool = False) -> Table:
     if is_instance(source, "emvb.data.scan", "Scan"):
         return source.read()
     if hasattr(source, "__dask_graph__"):
-        return to_table(source.compute(), sequences)
+        require_room(source.size if hasattr(source, "chunks") else 0)
+        table = to_table(source.compute(), sequences)
+        return replace(table, notes=(*table.notes, _COLLECTED))
     if isinstance(source, Mapping):
         return from_columns(source.items())
     if is_instance(source, "pandas", "DataFrame"):
         # The names 0, 1, ... are the ones that pandas makes up.
         numbered = list(source.columns) == list(range(source.shape[1]))
-        if not numbered and set(source.dtypes) == {np.dtype(float)}:
+        if not numbered and len(kinds := set(source.dtypes)) == 1 and kinds <= _ONE_BLOCK:
             # One block, where a Series for each column would cost more than a small fit.
             matrix = source.to_numpy(copy=True)
-            return replace(from_columns(zip(source.columns, matrix.T, strict=True)), matrix=matrix)
+            return replace(
+                from_columns(zip(list(source.columns), matrix.T, strict=True)), matrix=matrix
+            )
         return from_columns((None if numbered else name, cells) for name, cells in source.items())
     if is_instance(source, "polars", "LazyFrame"):
         return to_table(source.collect())

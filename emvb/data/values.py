@@ -17,6 +17,8 @@ from emvb.errors import InputError
 
 def to_cells(values: Any, name: str, keep_padding: bool = False) -> Array:
     """One column from any library, in a form that `Column.cells` allows."""
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "iuf":
+        return values
     if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
         values = _from_pandas_extension(values)
     elif is_instance(values, "polars", "Series"):

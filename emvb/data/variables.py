@@ -86,7 +86,12 @@ def read_part(
     source: Any, formula: Formula, columns: Sequence[str], levels: Levels, weights: Any = None
 ) -> Data:
     """Some of the training rows, coded like the whole."""
-    return _gathered(_complete(_like(source, formula, columns, levels, weights)), formula)
+    # A label that only incomplete rows have is not among the levels, and goes with those rows.
+    data = _complete(_like(source, formula, columns, levels, weights, is_open=True))
+    for name, own in levels.items():
+        if (data.values[:, data.columns.index(name)] >= len(own)).any():
+            raise InputError(f"column {name!r} has too many labels to stream: over {len(own):,}")
+    return _gathered(replace(data, levels=levels), formula)
 
 
 def read_new(
@@ -104,7 +109,12 @@ def read_new(
 
 
 def _like(
-    source: Any, formula: Formula, columns: Sequence[str], levels: Levels, weights: Any
+    source: Any,
+    formula: Formula,
+    columns: Sequence[str],
+    levels: Levels,
+    weights: Any,
+    is_open: bool = False,
 ) -> Data:
     table = to_table(source)
     needed, notes = set(names_in(*formula.factors, *formula.offsets)), list(table.notes)
@@ -116,12 +126,14 @@ def _like(
             if name not in predictors:
                 notes.append(f"there is no column {name!r}, so every row is from a new group")
         elif name in levels:
-            encoded[name] = labels_like(table[name], levels[name], name not in predictors)
+            encoded[name] = labels_like(
+                table[name], levels[name], is_open or name not in predictors
+            )
         else:
             encoded[name] = Encoded(numbers(table[name], table.decimal))
         if (twin := label_column(name)) in levels:
-            is_open = not any(is_labelled(f) and name in names_in(f) for f in formula.factors)
-            encoded[twin] = labels_like(table[name], levels[twin], is_open)
+            is_factor = any(is_labelled(f) and name in names_in(f) for f in formula.factors)
+            encoded[twin] = labels_like(table[name], levels[twin], is_open or not is_factor)
     for name, parts in formula.groupings.items():
         if len(parts) > 1:
             encoded[name] = combined([as_labels(encoded, part) for part in parts], levels[name])
@@ -174,6 +186,8 @@ def _needed(frame: Any, names: Collection[Any]) -> Any:
 
 def _declared_labels(source: Any) -> Collection[str]:
     """The columns that are categorical by type, even if their labels are numbers."""
+    if isinstance(source, Table):
+        return source.categorical
     if isinstance(source, Mapping):
         kinds = [getattr(cells, "dtype", None) for cells in source.values()]
     elif is_instance(source, "pandas", "DataFrame"):

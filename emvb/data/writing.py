@@ -3,9 +3,7 @@
 import csv
 import os
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import batched
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -14,7 +12,7 @@ import pyarrow.csv
 from emvb.data.arrow import from_numbers, from_strings
 from emvb.data.atomic import replacing
 from emvb.data.columns import Column
-from emvb.data.delimited import THREADS
+from emvb.data.delimited import in_threads
 from emvb.data.values import to_cells
 from emvb.errors import InputError
 
@@ -60,9 +58,7 @@ def _write(stream: TextIO, tables: Iterable[list[Column]]) -> None:
 def _write_rows(stream: TextIO, table: list[Column]) -> None:
     step = max(256, BLOCK_CELLS // len(table))
     blocks = (slice(start, start + step) for start in range(0, len(table[0].cells), step))
-    with ThreadPoolExecutor(THREADS) as pool:
-        for several in batched(blocks, 2 * THREADS):
-            stream.writelines(pool.map(partial(_formatted, table), several))
+    stream.writelines(in_threads(partial(_formatted, table), blocks))
 
 
 def _formatted(table: list[Column], rows: slice) -> str:
