@@ -52,7 +52,7 @@ def seconds(problem: Problem, method: str) -> float:
         "advi": 8_000 + 150 * joint.size,
         "fullrank-advi": 8_000 + 12 * joint.size**2,
         "nuts": 20_000,
-    }.get(method, 200 if joint.has_labels else 40 * (1 + joint.restarts))
+    }.get(method, 200 if joint.has_labels else 60 * (1 + joint.restarts))
     q = Q(family_of(chosen, problem) or EXACT, draws=100 * (chosen.q == DRAWS))
     return 1e-9 * passes * joint.work(problem.condensed, q)
 
@@ -113,7 +113,7 @@ def choose_held_out(
             reasons[name] = f"{problem.model.name} gives clusters, not a predictive density"
         elif name == "stock-advi":
             reasons[name] = "PyMC would have to compile and run it again for every fold"
-        elif not _is_optional(problem, name) or affordable >= len(problem.condensed):
+        elif (METHODS[name].role and problem.joint().has_labels) or affordable >= len(problem.condensed):
             continue
         elif affordable < fewest:
             reasons[name] = "refitting it for every fold would take minutes"

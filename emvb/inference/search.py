@@ -20,7 +20,8 @@ from emvb.protocols import EXACT, UNUSED, Q, Shard
 _FINALISTS = 2
 _STRANGERS = 200
 _WIDER = 20
-_MOST_MOVES = 20
+#: The nanoseconds for a model's own moves, and those that any step takes.
+_MOVING, _CALL = 5e9, 2e5
 #: Past this many nanoseconds for one E-step, there are fewer starts and moves.
 _COSTLY = 3e6
 
@@ -211,10 +212,8 @@ def _improve(runs: Runs, starts: Partitions, stopping: Stopping) -> tuple[Runs, 
 def _challenge(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, int]:
     """Race the model's own moves from the winner, until two rounds in a row fail to beat it."""
     states, accepted, failures = runs.states, 0, 0
-    count = max(round(8 * _effort(states)), 2)
-    while (
-        failures < 2 and accepted < _MOST_MOVES and runs.status[best := winner(runs)] == CONVERGED
-    ):
+    count, work = max(round(8 * _effort(states)), 2), _MOVING
+    while failures < 2 and work > 0 and runs.status[best := winner(runs)] == CONVERGED:
         agreed = np.abs(runs.value - runs.value[best]) < AGREEMENT
         if not accepted and agreed.sum() > max(3, len(agreed) / 2):
             break
@@ -223,6 +222,7 @@ def _challenge(runs: Runs, starts: Starts, stopping: Stopping) -> tuple[Runs, in
             break
         bar = runs.value[best] + 10 * AGREEMENT
         rivals, failures = race(states, starts.from_points(points), stopping, bar), failures + 1
+        work -= rivals.iterations.sum() * (states.ascent.work + _CALL)
         if standings(rivals).max() > bar:
             runs, accepted, failures = rivals, accepted + 1, 0
     return runs, accepted

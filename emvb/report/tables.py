@@ -221,7 +221,7 @@ def step_name(fit: Fit) -> str:
 def _checks(fit: Fit) -> str:
     if (starts := fit.starts) and not fit.diagnostics:
         aside = f"; {starts.degenerate} degenerate" if starts.degenerate else ""
-        moves = f"; {starts.moves} split-and-merge move(s)" if starts.moves else ""
+        moves = f"; {starts.moves} move(s)" if starts.moves else ""
         return f"{starts.agreed} of {starts.tried} starts reached this optimum{aside}{moves}"
     return ", ".join(f"{key} {value:.4g}" for key, value in fit.diagnostics.items())
 

@@ -150,7 +150,7 @@ def _facts(fit: "Fit") -> list[str]:
     if fit.diagnostics:
         facts.append(", ".join(f"{key} {value:.4g}" for key, value in fit.diagnostics.items()))
     if starts and starts.tried > 1:
-        moves = f"; {starts.moves} split-and-merge move(s) improved on them" if starts.moves else ""
+        moves = f"; {starts.moves} move(s) improved on them" if starts.moves else ""
         facts.append(f"{starts.agreed} of {starts.tried} starts reached this optimum{moves}")
     return facts + fit.joint.headlines(fit.parameters)
 
