@@ -24,12 +24,13 @@ from emvb.kernels.factorial.potential import Expectations, Potential, correlate,
 from emvb.kernels.linalg import diagonal
 
 #: The most sweeps from nothing, and from the last E-step's marginals.
-COLD_SWEEPS, WARM_SWEEPS = 100, 2
+COLD_SWEEPS, WARM_SWEEPS = 40, 2
 #: About how many warm E-steps one from nothing costs.
-COLD_WORK = 30
-_TOLERANCE = 1e-9
-#: A start from nothing combines so many paths, each from a filter with so many particles.
-_PATHS, _PARTICLES = 2, 24
+COLD_WORK = 15
+#: Sweeps stop when they gain less than this many nats for each row.
+_TOLERANCE = 1e-7
+#: The size of the filter whose path is a start.
+_PARTICLES = 16
 #: Two q are taken to agree about a row if no marginal differs by more than this.
 _AGREEMENT = 0.1
 
@@ -59,8 +60,8 @@ def infer(potential: Potential, step: Step, marginals: Array, ages: Array) -> Ex
     """
     result, cold = Expectations.zeros(potential), np.isnan(ages)
     ages[:] = np.where(cold, 1, ages + 1)
-    # At ages 2, 4, 8 and so on: often while θ moves fast, and at little cost in all.
-    due = np.log2(ages) % 1 == 0
+    # At ages 4, 16, 64 and so on: often while θ moves fast, and at little cost in all.
+    due = np.log2(ages) % 2 == 0
     if len(members := np.flatnonzero(~cold)):
         warm = _Chains(potential.take(members), step)
         result.put(members, warm.climb(marginals[members], WARM_SWEEPS))
@@ -78,8 +79,6 @@ def _from_nothing(potential: Potential, step: Step) -> Expectations:
     field's. Its bound is therefore never below the mean field's."""
     chains = _Chains(potential, structured)
     found = chains.from_path(0)
-    for seed in range(1, _PATHS):
-        found = chains.challenge(found, seed)
     factorised = _Chains(potential, mean_field).climb(found.marginals, COLD_SWEEPS)
     if step is mean_field:
         return factorised

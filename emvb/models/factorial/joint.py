@@ -102,7 +102,8 @@ class FactorialJoint(Joint):
             return shared + self.route(data).operations
         sweep = chains * k * (3000 + len(data) * (45 + chains * k / 4))
         if q.family != DRAWS:
-            return shared + sweep * approximate.WARM_SWEEPS
+            # Over a whole run, fresh starts of q double the cost.
+            return shared + 2 * sweep * approximate.WARM_SWEEPS
         together = gibbs.count_groups(chains, k) == 1
         return shared + 1.5 * sweep * (min(q.draws, 4) if together else q.draws)
 
