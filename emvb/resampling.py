@@ -106,6 +106,8 @@ def bootstrap(
         or fit.q_family == DRAWS
     ):
         raise InputError("bootstrap needs a usable fit by em, map or hard-em, or by vem")
+    if not fit.model.layout.splits:
+        raise InputError("the data are part of the model, so they cannot be resampled")
     replicates, options = (
         require_count("replicates", replicates, least=2),
         Options(seed=seed, tol=1e-5),
