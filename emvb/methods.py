@@ -166,7 +166,7 @@ def _no_such_step(method: Method, problem: Problem) -> str:
     if method.q in (EXACT, BEST):
         route = problem.route
         return (
-            f"{method.name} needs p(z | x; θ), and no affordable exact route was found: "
+            "this needs p(z | x; θ), and no affordable exact route was found: "
             f"{route.reason}. One E-step would take {route.cost}"
         )
     if ":" in method.name and restricted:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from emvb.errors import InputError
 from emvb.fitting import Options
 from emvb.held_out import MOST_ROWS
+from emvb.joint import Joint
 from emvb.methods import METHODS, choose, family_of, objection, posed, restricted_families
 from emvb.priors import Role
 from emvb.problem import Problem
@@ -24,6 +25,8 @@ REPLICATES = 100
 _BOOTSTRAP_SECONDS = 8.0
 #: A subsample for cross-validation keeps at least this many rows, and ten for each parameter.
 _FEWEST_ROWS = 1000
+#: The passes that a model's own moves add to a fit.
+_MOVES = 1500
 _STREAMED_CELLS = 2**22
 
 
@@ -53,6 +56,7 @@ def seconds(problem: Problem, method: str) -> float:
         "fullrank-advi": 8_000 + 12 * joint.size**2,
         "nuts": 20_000,
     }.get(method, 200 if joint.has_labels else 60 * (1 + joint.restarts))
+    passes += _MOVES * (type(joint).rivals is not Joint.rivals)
     q = Q(family_of(chosen, problem) or EXACT, draws=100 * (chosen.q == DRAWS))
     return 1e-9 * passes * joint.work(problem.condensed, q)
 

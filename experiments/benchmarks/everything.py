@@ -28,7 +28,7 @@ SIZES = (300, 3_000, 30_000)
 METHODS = ("em", "map", "hard-em", "least-squares", "mcem", "vem", "vb", "advi", "nuts")
 MODELS = [name for name in catalogue.MAKERS if "24 chains" not in name]
 #: A job is not tried at the next size once it takes this many seconds.
-PATIENCE = 1.5
+PATIENCE = 0.7
 EMVB = Path(sys.executable).with_name("emvb")
 SCRIPT = """
 import sys, pandas
