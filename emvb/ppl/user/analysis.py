@@ -42,6 +42,7 @@ class Analysis:
     Attributes:
         exact: The exact E-step, if `route` is affordable.
         count: The number of observations.
+        is_lifted: Whether θ includes variables that the user named latent.
     """
 
     reading: Reading
@@ -52,6 +53,7 @@ class Analysis:
     exact: Exact | None
     pilot: Pilot
     count: float
+    is_lifted: bool
 
     @classmethod
     def of(cls, reading: Reading, plain: "Analysis | None" = None) -> "Analysis":
@@ -85,7 +87,7 @@ class Analysis:
             first = pilot.fly(structure, exact, coordinates, prior.functions(()), initial, count)
         if first is None:
             raise checks.impossible_data(reading, initial, rng)
-        found = cls(reading, coordinates, prior, structure, route, exact, first, count)
+        found = cls(reading, coordinates, prior, structure, route, exact, first, count, bool(plain))
         if isinstance(exact, Integration):
             return found._with_tested_integration()
         # Without continuous latent variables, nothing but a collapse makes Q so sharp.

@@ -19,7 +19,9 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.ppl.user.reading import Source, quietly
 from emvb.ppl.user.tape.program import Shape
 
-_TRIAL_DRAWS = 4096
+type Sampler = Callable[[Rng], list[Array]]
+
+_BATCH, _TRIAL_DRAWS = 512, 4096
 #: PyTensor's settings and generators are shared by all threads.
 _DRAWING = Lock()
 
@@ -31,7 +33,10 @@ class Draws:
 
     def __call__(self, count: int, rng: Rng) -> Parameters:
         with _DRAWING, quietly():
-            return dict(zip(self.shapes, self._function(count, rng), strict=True))
+            size, function = self._function
+            batches = [function(rng) for _ in range(-(-count // size))]
+        draws = (np.concatenate(own)[:count] for own in zip(*batches, strict=True))
+        return dict(zip(self.shapes, draws, strict=True))
 
     @cached_property
     def trial(self) -> Parameters:
@@ -47,32 +52,30 @@ class Draws:
         return None
 
     @cached_property
-    def _function(self) -> Callable[[int, Rng], list[Array]]:
-        """All the draws in one call if the graph allows it, and otherwise one at a time."""
-        count, batched = pt.lscalar(), dict[Any, Any]()
-        variables = [self.source.model[name] for name in self.shapes]
+    def _function(self) -> tuple[int, Sampler]:
+        """How many draws one call gives, which is 1 if the graph cannot be given a batch axis."""
+        variables, batched = [self.source.model[name] for name in self.shapes], dict[Any, Any]()
         # PyMC has many ways of saying that a distribution cannot be resized.
         with suppress(Exception):
             for variable in variables:
                 if parents := {v: batched[v] for v in ancestors([variable]) if v in batched}:
                     batched[variable] = vectorize_graph(variable, parents)
                 else:
-                    batched[variable] = change_dist_size(variable, count, expand=True)
-            together = self._seeded([count], list(batched.values()))
-            shapes = [draws.shape for draws in together(7, np.random.default_rng(0))]
-            if shapes == [(7, *shape) for shape in self.shapes.values()]:
-                return together
-        one = self._seeded([], variables)
-        return lambda count, rng: list(map(np.array, zip(*map(one, [rng] * count), strict=True)))
+                    batched[variable] = change_dist_size(variable, _BATCH, expand=True)
+            together = self._seeded(list(batched.values()))
+            shapes = [draws.shape for draws in together(np.random.default_rng(0))]
+            if shapes == [(_BATCH, *shape) for shape in self.shapes.values()]:
+                return _BATCH, together
+        return 1, self._seeded([variable[None] for variable in variables])
 
-    def _seeded(self, inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Array]]:
-        """A function whose last argument is a generator. The user's own are left alone."""
+    def _seeded(self, outputs: list[Any]) -> Sampler:
+        """A function with generators of its own, so that the user's are left alone."""
         frozen = {each: pt.as_tensor(value) for each, value in self.source.data.items()}
-        outputs = replace_rng_nodes(clone_replace(outputs, frozen | {x: x for x in inputs}))
-        function, generators = compile_draws(inputs, outputs), find_rng_nodes(outputs)
+        outputs = replace_rng_nodes(clone_replace(outputs, frozen))
+        function, generators = compile_draws([], outputs), find_rng_nodes(outputs)
 
-        def draw(*arguments: Any) -> list[Array]:
-            reseed_rngs(generators, int(arguments[-1].integers(2**62)))
-            return function(*arguments[:-1])
+        def draw(rng: Rng) -> list[Array]:
+            reseed_rngs(generators, int(rng.integers(2**62)))
+            return function()
 
         return draw

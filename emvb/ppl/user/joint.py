@@ -178,7 +178,7 @@ class UserJoint(Blocks):
             # An M-step costs ten E-steps, so the core's allowance for cost comes too late.
             return 4 if not analysis.exact else 24 if analysis.route.operations < 3e5 else 10
         if not analysis.sites.count:
-            return 8 if self.size <= FEW else 1
+            return 8 if self.size <= FEW and not analysis.is_lifted else 1
         return 2 if analysis.exact else 1
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:

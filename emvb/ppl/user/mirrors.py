@@ -22,6 +22,7 @@ from emvb.ppl.user.blocks import Blocks
 from emvb.ppl.user.coordinates import Coordinates
 from emvb.ppl.user.integrating import Integration
 from emvb.ppl.user.labels import Labels
+from emvb.ppl.user.pilot import FEW
 from emvb.ppl.user.scores import Theta
 from emvb.ppl.user.symmetry import Symmetry, unchanged
 from emvb.priors import Beliefs
@@ -44,8 +45,9 @@ def find(joint: Blocks, best: Beliefs, data: Data, rng: Rng) -> list[Beliefs] | 
     hidden = analysis.labels[joint.k > 1 :]
     tries = [coordinates.of(list(map(np.multiply, theta, flip))) for flip in flips]
     tries += [_relabellings(analysis, coordinates, labels, theta) for labels in hidden]
-    if not analysis.sites.count:
-        tries.append(search.starts(analysis, coordinates, _TRIES, rng))
+    if not (analysis.sites.count or analysis.is_lifted):
+        count = _TRIES if joint.size <= FEW else _TRIES // 3
+        tries.append(search.starts(analysis, coordinates, count, rng))
     if len(flips) > 1:
         return None
     if not tries:

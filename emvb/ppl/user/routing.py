@@ -36,6 +36,7 @@ def propose(structure: Structure) -> tuple[Route, Exact | None]:
     if not route.affordable:
         return route, None
     exact: Exact | None
+    obstacle = "the tables for this model's terms would not fit in memory"
     if radices.all():
         exact = Summation.of(structure)
     else:
@@ -44,12 +45,14 @@ def propose(structure: Structure) -> tuple[Route, Exact | None]:
             size = f"{exact.dimension:,} coordinate(s)"
             reason = route.reason.partition("; they form a chain")[0]
             name = route.name if radices.any() else elimination.CLOSED_FORM
-            route = replace(route, name=name, reason=reason, formula=f"blocks of up to {size}")
+            power = max(route.log10_operations, math.log10(exact.dimension**3 / 5))
+            route = Route(name, power, f"blocks of up to {size}", reason, route.linear)
+            obstacle = f"a PyMC model's are solved as dense blocks, and one has {size}"
         else:
             exact = replace(exact, rule=ladder(exact.dimension)[0])
         exact = exact if exact.fits else None
     if exact is None:
-        return closed(route, "the tables for this model's terms would not fit in memory"), None
+        return closed(route, obstacle), None
     return route, exact
 
 
@@ -62,7 +65,7 @@ def costed(route: Route, exact: Exact, theta: Theta) -> Route:
 def one_pass(structure: Structure, theta: Theta) -> float:
     """Roughly the nanoseconds that the terms take at one setting."""
     scores, z = structure.scores, structure.sites.initial[None, None]
-    return 0.7 * scores.program.cells(next(scores.passes(theta, z))[1]) + scores.elements
+    return scores.program.cells(next(scores.passes(theta, z))[1]) + scores.elements
 
 
 def work(exact: Exact, theta: Theta) -> float:

@@ -64,7 +64,9 @@ def section(results: Results) -> Iterator[Block]:
             states=[],
             names=(data.columns[0], ""),
         )
-        yield Gallery([Plot("The data", draw)], "The first column of data, unweighted. Nothing is latent.")
+        yield Gallery(
+            [Plot("The data", draw)], "The first column of data, unweighted. Nothing is latent."
+        )
         return
     caption = " ".join(
         [f"The latent variables under {reference.method}.", *dict.fromkeys(captions)]

@@ -194,11 +194,7 @@ def test_the_prior_has_mass_one_and_the_draws_are_from_it(declare):
         declare()
     with quietly():
         density = Problem.of(emvb.from_pymc(model), None).density()
-        u = density.locate(
-            density.joint.prior_points(
-                4000 if "LKJCorr" in str(model["x"].owner.op) else 40_000, np.random.default_rng(0)
-            )
-        )
+        u = density.locate(density.joint.prior_points(40_000, np.random.default_rng(0)))
         # The mean of q / p under p is the mass of q, for any q with light enough tails.
         narrow = stats.multivariate_normal(u.mean(axis=0), 0.5 * np.cov(u.T))
         assert np.exp(narrow.logpdf(u) - density(u)).mean() == pytest.approx(1, abs=0.04)

@@ -56,9 +56,9 @@ def maximum(log_likelihood, start):
         slow(partial(models.potential_hmm, counted=True), "forward-backward", -341.87870),
         slow(models.forward_hmm, "closed form", -341.87870),
         (models.correlated_effects, "closed form", -875.96967),
-        (models.uncentred_effects, "closed form", -875.96967),
+        slow(models.uncentred_effects, "closed form", -875.96967),
         (models.design_matrix_effects, "closed form", -163.66353),
-        (models.local_level, "closed form", -641.58558),
+        slow(models.local_level, "closed form", -641.58558),
         (models.logistic_effects, "quadrature", -91.98337),
         (models.uncentred_logistic, "quadrature", -91.98337),
     ],
@@ -71,6 +71,7 @@ def test_published_likelihoods(make, route, expected):
     assert fit.log_likelihood == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_loop_of_scalars_is_a_chain():
     model, rows = emvb.from_pymc(*models.loop_hmm(15)), models.column("earthquakes", -1)[:15]
     theta = {"initial": [0.3, 0.7], "A": [[0.9, 0.1], [0.2, 0.8]], "rate": [12.0, 25.0]}
@@ -101,6 +102,7 @@ def test_units_do_not_matter(scale):
     assert fit.standard_errors["mu"] / scale == pytest.approx(17.69455, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_far_origin_does_not_matter():
     fit = emvb.fit(emvb.from_pymc(*models.indexed_mixture(models.column("faithful", 1) + 1e8)))
     assert fit.log_likelihood == pytest.approx(-1034.00175, abs=1e-4)
@@ -171,6 +173,7 @@ def test_a_change_point():
     assert emvb.evidence(model).log_evidence == pytest.approx(exact, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_dawid_and_skene():
     rng = np.random.default_rng(4)
     truth = rng.integers(3, size=(120, 1))
@@ -227,6 +230,7 @@ def test_a_positive_latent_variable():
     np.testing.assert_allclose(fit.parameters["rate"], means, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_modes_are_both_integrated():
     y = np.array([0.5, 9.0, -12.0, 3.0])
     with pm.Model() as model:

@@ -38,11 +38,12 @@ def test_coordinates_and_deterministics_carry_through(effects):
     fit = emvb.fit(effects)
     assert {"beta[days]", "chol_stds[1]"} <= set(fit.summary().index)
     assert fit.to_datatree()["posterior"]["beta"].dims == ("chain", "draw", "term")
+    assert emvb.fit(effects, init=fit.parameters).iterations <= 2
     np.testing.assert_allclose(fit.parameters["chol_stds"], [23.781, 5.717], atol=1e-3)
     np.testing.assert_allclose(fit.parameters["b"][0], [254.22, 19.54], atol=0.01)
 
 
-@pytest.mark.parametrize("method", ["em", "advi"])
+@pytest.mark.parametrize("method", ["em", pytest.param("advi", marks=pytest.mark.slow)])
 def test_a_saved_fit_has_all_its_figures(effects, method, tmp_path):
     fit = emvb.fit(effects, method=method)
     fit.save(tmp_path / "fit.nc")
