@@ -89,5 +89,5 @@ def column_names(key: str, value: Any) -> Any:
 def refuse_unknown(keys: Mapping[str, Any], owner: str, allowed: list[str]) -> None:
     for key in keys:
         if key not in allowed:
-            known = list(dict.fromkeys([*allowed, *_OTHER_KEYS]))
+            known = [name for name in dict.fromkeys([*allowed, *_OTHER_KEYS]) if name != key]
             raise InputError(f"the key {key!r} means nothing for {owner}{suggestion(key, known)}")

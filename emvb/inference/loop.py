@@ -40,6 +40,7 @@ class Stopping:
             with the length of one step, in units of the data's spread.
         accelerate: Whether to extrapolate.
         watch: What is told of the best state after each step.
+        settled: Whether the start is known to be an optimum, and not a slow stretch.
     """
 
     max_iter: int
@@ -47,6 +48,7 @@ class Stopping:
     stop: str = "gain"
     accelerate: bool = True
     watch: Watch | None = None
+    settled: bool = False
 
     def __post_init__(self) -> None:
         require_count("max_iter", self.max_iter, least=0)
@@ -76,7 +78,7 @@ class Runs:
         self.iterations = np.zeros(size, dtype=int)
         self.status = np.full(size, RUNNING, dtype=object)
         self.reasons = np.full(size, "", dtype=object)
-        self.progress = np.full(size, np.inf)
+        self.progress = np.full(size, 0.0 if stopping.settled else np.inf)
         self._gain = np.zeros(size)
         has_shortcut = type(states.joint).shortcut is not Joint.shortcut
         tries = has_shortcut and stopping.accelerate and states.ascent.q.family == EXACT

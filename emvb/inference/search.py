@@ -104,6 +104,7 @@ def search(
     starts = Starts.of(sampled() if is_large else whole, rng)
     if alone and not grow:
         first = starts.fresh(1)
+        stopping = replace(stopping, settled=joint.starts_at_optimum and not is_large)
         runs = race(whole, on_all_rows(first) if is_large else first, stopping)
         return _optimum(runs, _tally(runs, runs, 0))
 

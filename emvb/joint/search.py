@@ -40,6 +40,11 @@ class Search(Parameterised):
         """Starts are searched on a subsample of this many rows when the data have many more."""
         return max(SEARCH_ROWS, self.k * max(200, 20 * len(self.profile.columns)))
 
+    @property
+    def starts_at_optimum(self) -> bool:
+        """Whether `start` has climbed the objective itself, so that one small gain ends the run."""
+        return False
+
     def least_tol(self, q: Q) -> float:
         """A gain, in nats, that is not worth waiting for even if the default `tol` is smaller."""
         return 0.0

@@ -222,7 +222,7 @@ class Fit(Record):
         record = {"model": self.model.options} | {name: getattr(self, name) for name in always}
         record |= {name: v for name in (*optional, *rest) if (v := getattr(self, name)) is not None}
         if known := self.quick_information:
-            record["standard_errors"] = known.standard_errors
+            record["standard_errors"] = self.standard_errors
             record["boundary"] = {
                 name: flags for name, flags in known.boundary.items() if flags.any()
             }

@@ -244,8 +244,14 @@ class Record:
 
     @property
     def standard_errors(self) -> Parameters | None:
-        """From the observed information; NaN for a parameter on the edge of its range."""
-        return self.information.standard_errors if self.information else None
+        """From the observed information; NaN for a parameter on the edge of its range.
+
+        A latent variable that is shown among the parameters has its posterior sd, given θ.
+        """
+        if self.information is None:
+            return None
+        shown = {name: sd for name, sd in self.latent_sd.items() if name in self.joint.shown}
+        return shown | self.information.standard_errors
 
     @property
     def n_parameters(self) -> int:

@@ -63,6 +63,8 @@ def fits():
         short = {"draws": 200, "tune": 100, "chains": 1} if method == "nuts" else {}
         return lambda spec, frame: partial(emvb.fit, spec, frame, method, threads=1, **short)
 
+    first = catalogue.example(MODELS[0])
+    fitting("nuts")(first.spec, first.frame)()  # This imports PyMC.
     for name in MODELS:
         warm(name)
         yield [name, *(at_each_size(name, fitting(method)) for method in METHODS)]
@@ -98,6 +100,9 @@ def jobs(folder):
         lambda spec, frame: partial(emvb.compare, spec, frame, folds=2, evidence=False, budget=2),
         report,
     ]
+    first = catalogue.example(MODELS[0])
+    for make in makers:  # The first call of each imports its libraries.
+        make(first.spec, first.frame)()
     for name in MODELS:
         warm(name)
         yield [name, *(at_each_size(name, make) for make in makers)]

@@ -48,6 +48,9 @@ def attempts(problem: Problem, method: str | None, effort: Effort, rng: Rng) -> 
     if method == filtering.NAME and (obstacle := routes.obstacle_to_labellings(problem)):
         raise InputError(f"{method} does not apply, because {obstacle}; use {tempering.NAME}")
 
+    if problem.joint().redundant and not method:
+        # Only SMC can follow a continuous symmetry, and if it succeeds at all, it does so early.
+        effort = effort.share(0.3)
     found: list[Estimate] = []
 
     def meets_target(name: str, turn: Effort) -> bool:
