@@ -249,6 +249,7 @@ class LabelModel(Model):
         def transform(cells: Array) -> Array:
             return self.transform(cells, data.columns)
 
+        self._require_size(len(data.columns))
         if not self.family.domain.discrete:
             profile = profile.with_quantiles(data, transform)
         if self.family.size(len(data.columns)) > len(data.columns):
@@ -258,12 +259,15 @@ class LabelModel(Model):
     def condense(self, data: Data) -> Data:
         return self.layout.condense(data) if self.family.domain.discrete else data
 
-    def assemble(self, setting: Setting) -> LabelJoint:
-        if self.k * self.family.size(len(setting.profile.columns)) > MOST_PARAMETERS:
+    def _require_size(self, d: int) -> None:
+        if self.k * self.family.size(d) > MOST_PARAMETERS:
             raise InputError(
-                f"{self.k} components of {len(setting.profile.columns)} columns pass the limit of "
-                f"{MOST_PARAMETERS:,} parameters; use covariance 'diag', or fewer columns"
+                f"{self.k} components of {d} columns pass the limit of {MOST_PARAMETERS:,} "
+                "parameters; use covariance 'diag', or fewer columns"
             )
+
+    def assemble(self, setting: Setting) -> LabelJoint:
+        self._require_size(len(setting.profile.columns))
         structure, family = self.structure.bind(setting), self.family.bind(setting)
         blocks = {**structure.blocks, **family.blocks}
         return LabelJoint(
