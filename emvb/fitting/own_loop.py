@@ -13,6 +13,7 @@ from emvb.inference import online
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
 from emvb.inference.search import Optimum
+from emvb.inference.sweep import numerics
 from emvb.inference.watch import Watch
 from emvb.methods import Method, family_of, target_of
 from emvb.models import KMeans
@@ -44,7 +45,8 @@ def run(problem: Problem, method: Method, options: Options) -> Fit:
     watch = Watch(save if options.checkpoint else None)
     stopping = replace(stopping_for(problem, method, options), watch=watch)
     try:
-        best = _optimise(problem, ascent, stopping, options)
+        with numerics():
+            best = _optimise(problem, ascent, stopping, options)
     except KeyboardInterrupt:
         if watch.best is None:
             raise

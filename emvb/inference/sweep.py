@@ -6,7 +6,7 @@ Where the data are cut depends on the model alone, so no result depends on the n
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, cached_property, reduce
 from itertools import accumulate, batched, chain
@@ -252,16 +252,21 @@ def numerics() -> Iterator[None]:
     NaN is how a member of a batch reports failure, so NumPy need not warn of it. BLAS gets one
     thread, because the shards have the others and its sums would depend on their number.
     """
-    with np.errstate(all="ignore"):
-        if _inside.get():
+    blas = nullcontext() if _inside.get() else _blas().limit(limits=1)
+    token = _inside.set(True)
+    try:
+        with np.errstate(all="ignore"), blas:
             yield
-            return
-        token = _inside.set(True)
-        try:
-            with _blas().limit(limits=1):
-                yield
-        finally:
-            _inside.reset(token)
+    except SystemError as error:
+        # Numba reports a Ctrl-C that lands as a kernel returns as a fault of its own.
+        cause: BaseException | None = error
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__
+        if isinstance(cause, KeyboardInterrupt | SystemExit):
+            raise cause from None
+        raise
+    finally:
+        _inside.reset(token)
 
 
 @cache

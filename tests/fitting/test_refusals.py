@@ -162,3 +162,12 @@ for method in ("em", "vb"):
 sys.exit(bool({"pymc", "pytensor", "arviz"} & set(sys.modules)))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_interrupt_inside_a_kernel_is_still_an_interrupt(monkeypatch):
+    def kernel(*_):
+        raise SystemError("returned a result with an exception set") from KeyboardInterrupt()
+
+    monkeypatch.setattr("emvb.kernels.categorical.softmax", kernel)
+    with pytest.raises(KeyboardInterrupt):
+        emvb.compare(emvb.Mixture(emvb.Gaussian(), 2), np.arange(20.0), "em,vb")
