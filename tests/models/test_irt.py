@@ -242,3 +242,18 @@ def test_the_evidence_counts_both_signs_and_the_report_draws_the_items(tmp_path)
     assert comparison.fits["vb"].elbo < comparison.fits["advi"].elbo < expected
     comparison.save_report(tmp_path / "report")
     assert "The curve of item x3" in (tmp_path / "report" / "index.html").read_text()
+
+
+def test_a_test_of_two_abilities_starts_from_both():
+    """The larger set of items has the first principal factor, and the steeper the best optimum."""
+    rng = np.random.default_rng(0)
+    abilities, slopes = rng.normal(size=(600, 2)), np.repeat([1.25, 3.0], [14, 6])
+    answers = 1 * (rng.logistic(size=(600, 20)) < slopes * abilities[:, np.repeat([0, 1], [14, 6])])
+    first, second = (
+        emvb.fit(IRT(), answers, init={"discrimination": start, "intercepts": np.zeros(20)})
+        for start in (slopes * (slopes < 2), slopes * (slopes > 2))
+    )
+    assert second.log_likelihood > first.log_likelihood + 5
+    assert emvb.fit(IRT(), answers, restarts=1).log_likelihood < second.log_likelihood - 5
+    assert emvb.fit(IRT(), answers).log_likelihood == pytest.approx(second.log_likelihood, abs=1e-4)
+    assert emvb.fit(IRT(), answers[:, :14]).starts.tried == 1

@@ -1,7 +1,7 @@
 """Item response theory: logit P(right) = intercept + discrimination × ability."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from emvb.errors import InputError
 from emvb.models.base import Model
 from emvb.models.irt.items import INTERCEPTS, SLOPES
 from emvb.models.irt.joint import IRTJoint
+from emvb.models.irt.start import principal_factors
 from emvb.priors.part import Setting
 
 _KINDS = ("each", "shared", "fixed")
@@ -34,6 +35,7 @@ class IRT(Model):
     discrimination: str = "each"
 
     name: ClassVar[str] = "irt"
+    scaled_prior: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +52,11 @@ class IRT(Model):
 
     def condense(self, data: Data) -> Data:
         return self.layout.condense(data)
+
+    def profile(self, data: Data) -> Profile:
+        profile, count = super().profile(data), 2 if self.discrimination == "each" else 1
+        factors = principal_factors(data.glimpse, profile.mean, count)
+        return replace(profile, extras={"factors": factors})
 
     def held(self, profile: Profile) -> Mapping[str, Any]:
         return {SLOPES: 1.0, **self.fixed} if self.discrimination == "fixed" else self.fixed

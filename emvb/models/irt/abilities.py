@@ -41,7 +41,7 @@ class Answers(NamedTuple):
 
 def grid_step(slopes: Array) -> float:
     """The trapezoid rule errs through the posterior's narrowness, and through the curves' poles."""
-    sizes = np.fmin(np.abs(slopes), 3 * STEEPEST)
+    sizes = np.minimum(np.fmax(np.abs(slopes), 0), 3 * STEEPEST)  # NaN counts as 0.
     narrowness = 2 * (1 + (sizes**2).sum(axis=-1).max() / 4) / _DEPTH
     return 2 * math.pi / _DEPTH / math.sqrt(narrowness + (sizes.max() / math.pi) ** 2)
 
@@ -50,7 +50,7 @@ def on_grid(beliefs: Beliefs, shard: Shard, draws: int = 0, rng: Rng | None = No
     """The exact posterior or, given `draws`, the histogram of so many for each person."""
     (right, given), frequencies = shard.encoded, shard.frequencies
     c, a = _items(beliefs)
-    step, level, rise = grid_step(np.nan_to_num(a)), c @ right, a @ right
+    step, level, rise = grid_step(a), c @ right, a @ right
     for reach in _REACHES:
         u = step * np.arange(-(count := math.ceil(reach / step)), count + 1)
         costs, chances, spreads = _curves(beliefs, u)

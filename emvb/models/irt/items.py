@@ -62,10 +62,10 @@ def update(blocks: Mapping[str, Block], statistics: Statistics, beliefs: Beliefs
         slope = pooled(at.a - at.ca * c_reach * c_slope, a) + of_a.prior_gradient(a)
         wanted = a + slope / (aa - pooled(at.ca**2 * c_reach, a) + _LEAST_INFORMATION)
         # Far from the optimum, the quadratic is good for about a doubling.
-        a_step = np.clip(wanted - a, -1 - np.abs(a), 1 + np.abs(a))
-        a_step = np.clip(a + a_step, -STEEPEST, STEEPEST) - a
+        a_step = _within(wanted - a, 1 + np.abs(a))
+        a_step = _within(a + a_step, STEEPEST) - a
     c_step = c_reach * (c_slope - at.ca * a_step)
-    c, a = c + np.clip(c_step, -2 - np.abs(c), 2 + np.abs(c)), a + a_step
+    c, a = c + _within(c_step, 2 + np.abs(c)), a + a_step
 
     people, first, second = at.powers[..., None]
     doubt = 1 / aa if of_a.role is Role.POSTERIOR else 0 * aa
@@ -88,6 +88,10 @@ def update(blocks: Mapping[str, Block], statistics: Statistics, beliefs: Beliefs
 def _strength(block: Block) -> Array:
     """The precision of each entry's prior, or 0 where the prior does not count."""
     return block.base.precision[:, 0, 0]
+
+
+def _within(values: Array, limit: Array | float) -> Array:
+    return np.minimum(np.maximum(values, -limit), limit)
 
 
 def _total(terms: Array) -> Array:

@@ -18,6 +18,7 @@ from emvb.kernels.softplus import BOUNDS
 from emvb.models.irt import items
 from emvb.models.irt.abilities import Answers, by_bound, on_grid
 from emvb.models.irt.items import INTERCEPTS, SLOPES, STEEPEST, Statistics
+from emvb.models.irt.start import has_rival, rough_slopes
 from emvb.models.logit.variational import memory_size
 from emvb.priors import Beliefs, Block, Normal, Point, Role
 from emvb.priors.part import Setting
@@ -30,6 +31,7 @@ _SLOPE_SD, _INTERCEPT_SD = 2.0, 3.0
 _CERTAIN = 30.0
 _FLAT = 0.05
 _USUAL_NODES = 64
+_RIVAL_STARTS = 8
 _PREDICTIVE_DRAWS = 100
 
 
@@ -114,13 +116,22 @@ class IRTJoint(Joint):
         slope = at.c if name == INTERCEPTS else items.pooled(at.a, value)
         return slope + self.blocks[name].prior_gradient(value)
 
+    @property
+    def restarts(self) -> int:
+        return _RIVAL_STARTS if SLOPES in self.free and has_rival(self._factors) else 1
+
+    @property
+    def _factors(self) -> Array:
+        return self.profile.extras["factors"]
+
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
-        """Slopes from the answers' first principal component, and intercepts to match each mean."""
+        """Slopes from the answers' principal factors, and intercepts to match each mean."""
         shares, of_a, of_c = self.profile.mean, self.blocks[SLOPES], self.blocks[INTERCEPTS]
         slopes = of_a.guess.repeat(count, axis=0)
         if of_a.role is not Role.FIXED:
-            slopes[:] = _first_factor(data.glimpse, shares, self.is_shared)
-            slopes[1:] += rng.normal(0, 0.5, slopes[1:].shape)
+            each = rough_slopes(self._factors, shares, count)
+            slopes[:] = np.abs(each).mean(axis=1, keepdims=True) if self.is_shared else each
+            slopes[1:] += rng.normal(0, 0.3, slopes[1:].shape)
         least = expit(-_CERTAIN) if of_c.role is Role.MAXIMUM else 0.5 / (self.profile.n + 1)
         intercepts = logit(np.clip(shares, least, 1 - least)) * np.sqrt(1 + 0.35 * slopes**2)
         if of_c.role is Role.FIXED:
@@ -209,22 +220,3 @@ class IRTJoint(Joint):
         chances = expit(points[INTERCEPTS].mean[0] + abilities[:, None] * points[SLOPES].mean[0])
         answers = (rng.random(chances.shape) < chances).astype(float)
         return abilities, answers if like is None else answers + 0 * like
-
-
-def _first_factor(data: Data, shares: Array, is_shared: bool) -> Array:
-    """Rough slopes, by a few rounds of principal axis factoring on at most a few thousand rows."""
-    rows = slice(None, None, 1 + len(data) // 4000)
-    cells, weights = data.cells(rows), data.frequencies(rows)
-    gaps = np.nan_to_num(cells - shares[:, None]) * np.sqrt(weights / weights.sum())
-    sds = np.sqrt((gaps**2).sum(axis=1, keepdims=True))
-    gaps /= np.where(sds > 0, sds, 1)
-    # Uneven values, so that a test with half its items reversed does not cancel.
-    loadings = np.linspace(0.3, 0.7, len(shares))
-    for _ in range(8):
-        pull = gaps @ (loadings @ gaps) - (1 - loadings**2) * loadings * (sds[:, 0] > 0)
-        loadings = np.clip(pull / np.sqrt(abs(pull @ loadings) + 1e-12), -0.8, 0.8)
-    # From a correlation with a right answer, to one with the normal variable behind it, to logits.
-    spread = np.clip(shares * (1 - shares), 0.01, None)
-    behind = np.clip(loadings / (1.6 * np.sqrt(spread)) * (4 * spread) ** 0.2, -0.9, 0.9)
-    slopes = np.copysign(np.maximum(np.abs(behind), 0.15), behind) * 1.7 / np.sqrt(1 - behind**2)
-    return np.abs(slopes).mean(keepdims=True) if is_shared else slopes
