@@ -346,3 +346,10 @@ def test_the_samplers_agree_on_crossed_effects(tmp_path):
             ).all()
     nuts.save(tmp_path / "fit.nc")
     assert_allclose(emvb.load(tmp_path / "fit.nc").predict(frame), vb.predict(frame), atol=0.06)
+
+
+def test_crossed_effects_that_decide_every_outcome_are_pointed_out():
+    data = simulated(120, 15, others=8)
+    decided = data.assign(y=1 * (data.x + np.linspace(-3, 3, 15)[data.g] > 0))
+    assert "perfectly predicted" in " ".join(emvb.fit(logistic(TWO), decided, "vem:bohning").notes)
+    assert "perfectly predicted" not in " ".join(emvb.fit(logistic(TWO), data, "vem").notes)

@@ -1,15 +1,22 @@
-"""ln p(y) for each independent unit, by importance sampling, where quadrature is out of reach."""
+"""Importance sampling of the effects, where quadrature is out of reach.
+
+The proposal has the best Gaussian q's mean, and all the correlations of the linear model that fits
+there, those between crossed effects included.
+"""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from scipy.special import logsumexp
 
 from emvb.arrays import Array, Rng
 from emvb.errors import InputError
+from emvb.kernels.linalg import outer
 from emvb.kernels.softplus import gaussian, softplus
-from emvb.models.logit.predictor import Predictor
+from emvb.models.logit.predictor import Effects, Predictor, Term
 from emvb.models.logit.variational import maximise
+from emvb.priors import Normal
 
 DRAWS = 2048
 #: Effects that are linked in one unit, whose sparse factor may fill in.
@@ -17,6 +24,29 @@ MOST_LINKED = 3000
 #: An estimate is refused if its weights leave fewer effective draws than this.
 _FEWEST_EFFECTIVE = 10
 _CELLS = 2**20
+
+
+def dense_proposal(predictor: Predictor) -> Normal:
+    """For a batch of θ, and few enough effects for a (batch, effects, effects) precision."""
+    q, (columns, loadings, size) = maximise(gaussian, predictor), _side_by_side(predictor.terms)
+    cells = (columns[:, :, None] * size + columns[:, None]).ravel()
+    products = outer(loadings, loadings * q.curvatures[..., None])
+    grams = np.array([np.bincount(cells, own.ravel(), size**2) for own in products])
+    return Normal(_means(q), grams.reshape(-1, 1, size, size) + np.eye(size))
+
+
+def _side_by_side(terms: Sequence[Term]) -> tuple[Array, Array, int]:
+    """All the effects in one vector: each row's places in it, its loadings, and its length."""
+    *starts, size = accumulate((term.count * term.d for term in terms), initial=0)
+    places = [
+        start + term.levels[:, None] * term.d + np.arange(term.d)
+        for start, term in zip(starts, terms, strict=True)
+    ]
+    return np.hstack(places), np.concatenate([term.loadings for term in terms], axis=2), size
+
+
+def _means(q: Effects) -> Array:
+    return np.hstack([own.mean.reshape(len(own.mean), -1) for own in q.moments])
 
 
 def log_likelihoods(predictors: Sequence[Predictor], edges: Array, rng: Rng) -> Array:
@@ -36,7 +66,7 @@ def log_likelihoods(predictors: Sequence[Predictor], edges: Array, rng: Rng) -> 
 
 
 def _log_weights(predictor: Predictor, units: Array, draws: int, rng: Rng) -> Array:
-    """(units, draws). The proposal has the best Gaussian q's mean, and all its correlations."""
+    """(units, draws)."""
     from scipy import sparse
     from scipy.sparse.linalg import splu
 
@@ -44,23 +74,20 @@ def _log_weights(predictor: Predictor, units: Array, draws: int, rng: Rng) -> Ar
         return sparse.csr_array((values.ravel(), (rows.ravel(), columns.ravel())), shape=shape)
 
     count, rows = units[-1] + 1, np.arange(len(units))
-    columns, owners = [], np.empty(0, dtype=np.intp)
-    for term in predictor.terms:
-        columns.append(len(owners) + term.levels[:, None] * term.d + np.arange(term.d))
-        owners = np.append(owners, np.zeros(term.count * term.d, dtype=np.intp))
-        owners[columns[-1]] = units[:, None]
+    columns, [loadings], size = _side_by_side(predictor.terms)
+    owners = np.zeros(size, dtype=np.intp)
+    owners[columns] = units[:, None]
     if (linked := np.bincount(owners).max()) > MOST_LINKED:
         raise InputError(
             f"these rows share {linked:,} effects, and at most {MOST_LINKED:,} can be scored "
             "together; score fewer groups at a time"
         )
-    loadings, size = np.hstack([term.loadings[0] for term in predictor.terms]), len(owners)
-    z = incidence(rows.repeat(loadings.shape[1]), np.hstack(columns), loadings, (len(rows), size))
+    z = incidence(rows.repeat(loadings.shape[1]), columns, loadings, (len(rows), size))
     of_rows = incidence(units, rows, np.ones(len(rows)), (count, len(rows)))
     of_effects = incidence(owners, np.arange(size), np.ones(size), (count, size))
 
     q = maximise(gaussian, predictor)
-    mean = np.concatenate([moments.mean.ravel() for moments in q.moments])[:, None]
+    mean = _means(q).T
     weighted = sparse.diags_array(np.sqrt(q.curvatures[0])) @ z
     precision = (weighted.T @ weighted + sparse.eye_array(size)).tocsc()
     factor = splu(precision, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})

@@ -66,6 +66,11 @@ class Mixed(FormulaModel):
         return self.family != "gaussian"
 
     @property
+    def scaled_prior(self) -> bool:  # type: ignore[override]
+        """Logits have no units, and the priors ignore the predictors'."""
+        return not self.is_binomial
+
+    @property
     def layout(self) -> Clusters:  # type: ignore[override]
         return Clusters(tuple(self.terms().groupings))
 

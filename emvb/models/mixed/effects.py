@@ -1,5 +1,6 @@
 """`Effects`: a mixed model's design in well-conditioned columns, and its parameters' names."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -146,10 +147,14 @@ class Effects:
             own, z=tuple(map(cleared, z)), **{n: cleared(getattr(own, n)) for n in names}
         )
 
-    def published(self, g: int, mean: Array, covariance: Array) -> dict[str, Moments]:
-        """The moments (batch, groups, q, ...) of one grouping's effects, as a fit keeps them."""
-        matrix = self.terms[g].basis.matrix
-        return {self.terms[g].latent: Moments(mean @ matrix.T, matrix @ covariance @ matrix.T)}
+    def published(self, roots: Sequence[Array], moments: Iterable[Moments]) -> dict[str, Moments]:
+        """The moments of b = L u as a fit keeps them, from each grouping's L and those of its u."""
+        kept = {}
+        for term, root, u in zip(self.terms, roots, moments, strict=True):
+            turn = term.basis.matrix @ root
+            covariance = turn[:, None] @ u.covariance @ turn[:, None].mT
+            kept[term.latent] = Moments(u.mean @ turn.mT, covariance)
+        return kept
 
 
 def _slices(grouping: Grouping) -> list[slice]:

@@ -203,11 +203,8 @@ class LinearMixed(MixedJoint):
         }
 
     def _latents(self, found: Posterior) -> dict[str, Moments]:
-        latents: dict[str, Moments] = {}
-        for g, ((mean, shrinkage), root) in enumerate(zip(found.moments, found.roots, strict=True)):
-            covariance = root[:, None] @ (np.eye(root.shape[1]) - shrinkage) @ root[:, None].mT
-            latents |= self.effects.published(g, mean @ root.mT, covariance)
-        return latents
+        moments = (Moments(mean, np.eye(mean.shape[2]) - less) for mean, less in found.moments)
+        return self.effects.published(found.roots, moments)
 
     # The M-step.
 

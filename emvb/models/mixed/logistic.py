@@ -121,8 +121,9 @@ class LogisticMixed(MixedJoint):
         structure = tuple((g.z.shape[1], g.parents) for g in groups)
         return size([len(g.sizes) for g in groups], structure) + shard.size * self._is_uncertain
 
-    def _predictor(self, beliefs: Beliefs, roots: Any, rows: Counts) -> Predictor:
-        terms = [groups.term(root) for groups, root in zip(rows.groups, roots, strict=True)]
+    def _predictor(self, beliefs: Beliefs, rows: Counts) -> Predictor:
+        pairs = zip(rows.groups, self.roots(beliefs), strict=True)
+        terms = [groups.term(root) for groups, (root, _) in pairs]
         offsets = beliefs[FIXED].mean @ rows.x.T + rows.offset
         return Predictor(rows.successes, rows.trials, offsets, terms)
 
@@ -134,7 +135,7 @@ class LogisticMixed(MixedJoint):
 
         def infer(shard: Shard) -> Local:
             rows, frequencies = shard.encoded, shard.frequencies
-            predictor, precision = self._predictor(beliefs, roots, rows), None
+            predictor, precision = self._predictor(beliefs, rows), None
             if q.family == EXACT:
                 found = _by_quadrature(predictor, rows)
             elif q.family == DRAWS:
@@ -149,17 +150,10 @@ class LogisticMixed(MixedJoint):
                 shares += ((own + c[:, None]) / groups.sizes).take(groups.levels, axis=1)
             at = beliefs[FIXED].mean, roots, predictor.terms
             statistics = partial(summarise, rows, frequencies, *at, found, precision)
-            latents = partial(self._latents, roots, found)
+            latents = partial(self.effects.published, roots, found.moments)
             return Local(shares @ frequencies, statistics, shares, latents=latents)
 
         return infer
-
-    def _latents(self, roots: Any, found: Effects) -> dict[str, Moments]:
-        latents: dict[str, Moments] = {}
-        for g, (root, u) in enumerate(zip(roots, found.moments, strict=True)):
-            covariance = root[:, None] @ u.covariance @ root[:, None].mT
-            latents |= self.effects.published(g, u.mean @ root.mT, covariance)
-        return latents
 
     # The M-step.
 
@@ -209,7 +203,23 @@ class LogisticMixed(MixedJoint):
         notes = super().remarks(fitted, data)
         if self.blocks[FIXED].role.uses_prior and self.effects.extras["separation"].any():
             notes.append(f"{self._separation()} but for the prior")
+        elif self._may_diverge(fitted, data):
+            notes.append(
+                f"with the groups' effects, {self.effects.design.response} is perfectly predicted, "
+                "so the sds may have no finite estimate even where a bound gives one: compare "
+                "mcem, or use a method with a prior (map, vb, nuts)"
+            )
         return notes
+
+    def _may_diverge(self, fitted: Fitted, data: Data) -> bool:
+        """With one grouping the exact likelihood shows it. With more, only the outcomes can."""
+        terms = self.effects.terms
+        if len(terms) == 1 or not any(map(self.is_learned, terms)):
+            return False
+        if any(self.diagnose(fitted.centre, np.ones(1))):
+            return False
+        rows, (eta, _) = self.effects.rows(data), self.linear_predictors(fitted, data)
+        return not np.where(eta > 0, rows.trials - rows.y, rows.y).any()
 
     # Uses of a fit.
 
@@ -219,23 +229,24 @@ class LogisticMixed(MixedJoint):
 
     def score(self, fitted: Fitted, data: Data) -> Array:
         """As new groups, whose effects are integrated out."""
-        if len(self.effects.terms) == 1 or not self.effects.rows(data).repeats.any():
+        if not self._scores_by_sampling(data):
             return super().score(fitted, data)
         rng = np.random.default_rng(0)
         draws, scores = fitted.draws(_SCORED_DRAWS, rng), []
         members = [take(draws, slice(i, i + 1)) for i in range(len(draws[FIXED].mean))]
         for span in self.spans(data, 2000):
             rows, edges = self.shard(data, span).encoded, np.asarray(span.edges)
-            predictors = [
-                self._predictor(m, [root for root, _ in self.roots(m)], rows) for m in members
-            ]
+            predictors = [self._predictor(member, rows) for member in members]
             logs = importance.log_likelihoods(predictors, edges, rng)
             logs += np.add.reduceat(rows.constants, edges[:-1])
             scores.append(np.repeat(logs / np.diff(edges), np.diff(edges)))
         return np.concatenate(scores)
 
+    def _scores_by_sampling(self, data: Data) -> bool:
+        return len(self.effects.terms) > 1 and self.effects.rows(data).repeats.any()
+
     def scoring_note(self, data: Data) -> str | None:
-        if len(self.effects.terms) == 1:
+        if not self._scores_by_sampling(data):
             return None
         return "with several groupings, each score is an estimate by importance sampling"
 

@@ -16,9 +16,11 @@ from emvb.data import Data
 from emvb.graph import Factor, Graph
 from emvb.joint import Quantity
 from emvb.kernels.softplus import softplus
+from emvb.models.logit import importance
 from emvb.models.logit.predictor import Term, spread
 from emvb.models.mixed.effects import FIXED, Varying
 from emvb.models.mixed.logistic import LogisticMixed
+from emvb.models.mixed.logistic_rows import Counts
 from emvb.priors import Beliefs, Block, Normal, Point
 from emvb.priors.part import Setting
 from emvb.priors.supports import Real
@@ -57,7 +59,7 @@ class LiftedLogistic(LogisticMixed):
         return [points[_standardised(term)].mean @ root.mT for term, (root, _) in roots]
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
-        roots, names = self.roots(beliefs), list(map(_standardised, self.effects.terms))
+        roots, names = self.roots(beliefs), self.latent_blocks
         effects = [beliefs[name].mean[..., None] for name in names]
 
         def infer(shard: Shard) -> Local:
@@ -96,6 +98,15 @@ class LiftedLogistic(LogisticMixed):
         symmetric = np.where(np.tri(product.shape[1], dtype=bool), product, product.mT)
         return factor.mT @ symmetric[:, None, None] @ factor / 2 + prior
 
+    @property
+    def latent_blocks(self) -> list[str]:
+        return list(map(_standardised, self.effects.terms))
+
+    def propose_latents(self, data: Data) -> Callable[[Beliefs], Normal]:
+        """A Gaussian near p(u | y; θ), for all the `latent_blocks` in one vector."""
+        rows = Counts.of(self.effects.rows(data), data.frequencies())
+        return lambda points: importance.dense_proposal(self._predictor(points, rows))
+
     def adopt(self, centres: Parameters) -> Parameters:
         own = {name: centres[name] for name in self.blocks if name in centres}
         points = {name: Point(value) for name, value in own.items()}
@@ -127,8 +138,7 @@ class LiftedLogistic(LogisticMixed):
 
     @property
     def shown(self) -> list[str]:
-        hidden = set(map(_standardised, self.effects.terms))
-        return [name for name in super().shown if name not in hidden]
+        return [name for name in super().shown if name not in self.latent_blocks]
 
     def effect_means(self, fitted: Fitted, term: Varying) -> Array:
         effects = self._effects(fitted.beliefs)[self.effects.terms.index(term)]
