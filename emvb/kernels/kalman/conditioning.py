@@ -1,22 +1,22 @@
-"""The small-matrix steps that the Kalman filter and smoother share. None of them allocates.
+"""The small-matrix steps that the Kalman filter and smoother share, and the room for them.
 
-Numba's cache does not see edits to this file: delete `kernels/__pycache__` after making one.
+Numba's cache does not see edits to this file: delete `kalman/__pycache__` after making one.
 """
 
 import math
 
 import numpy as np
-from numba import njit
 
 from emvb.arrays import Array
-from emvb.kernels.simd import helper
+from emvb.kernels.simd import helper, kernel
 
 #: A covariance has settled when a step changes it by no more than rounding might.
 _ROUNDING = 4e-15
 
-# Counting references to views would take longer than the arithmetic, so these kernels go without,
-# and are handed all the room that they need.
-bare_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
+
+def room(d: int, k: int) -> tuple[Array, Array, Array]:
+    """Some k × k matrices, the gains of a row's cells, and some rows of k."""
+    return np.zeros((8, k, k)), np.zeros((d, k + 1)), np.zeros((2, 1, k))
 
 
 @helper
@@ -67,7 +67,7 @@ def deflate(x: Array, p: Array, q: Array, j: int, size: float, work: Array) -> N
             x[i, c] = x[c, i] = x[i, c] - p[j, i] * work[0, c]
 
 
-@bare_kernel
+@kernel
 def observe(
     covariance: Array, loadings: Array, noise: Array, row: Array, gains: Array, work: Array
 ) -> float:
