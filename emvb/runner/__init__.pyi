@@ -1,4 +1,6 @@
 from .experiment import Experiment as Experiment
+from .page import LOOKS as LOOKS
+from .page import PALETTE as PALETTE
 from .page import Page as Page
 from .results import Results as Results
 from .running import run as run

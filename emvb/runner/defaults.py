@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from emvb.runner.experiment import RESERVED, Grid
@@ -36,11 +37,21 @@ def summarise_fits(page: Page, grid: Grid, table: pd.DataFrame) -> None:
     sizes = ["n"] * ("n" in table)
     for number, (source, rows) in enumerate(table.groupby("data", sort=False) if values else ()):
         page.heading(escaped(str(source)))
-        page.table(averages(rows, [*sizes, "model", "method"], values), _CAPTION)
+        by = [*sizes, "model", "method"]
+        page.table(_figures(rows.sort_values(sizes, kind="stable"), by, values), _CAPTION)
         shown = [name for name in ("held_out", "seconds") if name in values]
-        _plot(page, f"fits-{number + 1}", rows, _varying(rows, [*sizes, "model", "method"]), shown)
+        _plot(page, f"fits-{number + 1}", rows, _varying(rows, by), shown)
         if "held_out" in values:
             _rank(page, str(source), rows[rows["n"] == rows["n"].max()] if sizes else rows)
+
+
+def _figures(rows: pd.DataFrame, by: list[str], values: Sequence[str]) -> pd.DataFrame:
+    """A figure that a method never has, such as EM's ELBO, is blank and not counted as missing."""
+    found = averages(rows, by, values)
+    sound = np.array([each.value > 0 for each in found["converged"]])
+    for name in found.columns.intersection(["log_likelihood", "elbo"]):
+        found.loc[sound & [not each.count for each in found[name]], name] = None
+    return found
 
 
 def _rank(page: Page, source: str, rows: pd.DataFrame) -> None:
@@ -49,11 +60,21 @@ def _rank(page: Page, source: str, rows: pd.DataFrame) -> None:
     whole = scores.dropna(axis="columns").mean().sort_values(ascending=False, kind="stable").index
     if len(whole) < 2:
         return
+    if rows["scored"].nunique() > 1:
+        page.finding(
+            f"""On {escaped(source)}, the models hold out different rows or predict different
+            columns, so their scores are not ranked."""
+        )
+        return
     lead = average(scores[whole[0]] - scores[whole[1]])
     first, second = (escaped(f"{model} by {method}") for model, method in whole[:2])
     size = f" at n = {rows['n'].max():,}" if "n" in rows else ""
-    verdict = f"which is {'beyond' if lead.exceeds() else 'not clear of'} Monte Carlo error"
-    verdict = verdict if lead.count > 1 else "in one replicate, which gives no Monte Carlo error"
+    if lead.count == 1:
+        verdict = "in one replicate, which gives no Monte Carlo error"
+    elif lead.se <= 1e-6 * lead.value:
+        verdict = "in every replicate alike, which says nothing of other data"
+    else:
+        verdict = f"which is {'beyond' if lead.exceeds() else 'not clear of'} Monte Carlo error"
     lacking = scores.shape[1] - len(whole)
     page.finding(
         f"""On {escaped(source)}{size}, {first} predicts best. Its lead over {second} is {lead} nats

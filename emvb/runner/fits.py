@@ -11,13 +11,14 @@ from emvb.arrays import Rng
 from emvb.data import Data, read_table
 from emvb.errors import InputError, require_count, require_keywords, require_named
 from emvb.fitting import Options, solve
-from emvb.held_out import MOST_FOLDS, held_out
+from emvb.held_out import held_out, require_folds
 from emvb.layouts import Sequences, cut
 from emvb.methods import choose
 from emvb.models import Model, Spec
 from emvb.problem import Problem
 from emvb.runner.defaults import summarise_fits
 from emvb.runner.experiment import Experiment
+from emvb.tables import some
 
 #: A fit with more numbers than this is too wide for a table.
 _MOST_PARAMETERS = 100
@@ -46,7 +47,7 @@ def add_fits(
     options: Mapping[str, Any] | None = None,
     quick: Mapping[str, Any] | None = None,
 ) -> None:
-    """Add a grid called `fits`. Within a replicate, all models and methods see the same rows.
+    """Add a grid called `fits`. Within a replicate, models of one kind see the same rows.
 
     Args:
         data: By name, anything that `emvb.fit` takes, or a simulator: a function of (n, seed).
@@ -58,8 +59,7 @@ def add_fits(
     methods, options = _listed(methods), dict(require_named("options", options or {}))
     require_keywords(options, [field.name for field in fields(Options) if field.name != "seed"])
     Options(**options)
-    if require_count("folds", folds, least=0, most=MOST_FOLDS) == 1:
-        raise InputError("folds must be 0, for no held-out score, or at least 2")
+    folds = require_folds(folds)
     if not require_named("models", models) or not require_named("data", data):
         raise InputError("an experiment needs at least one model, and some data or a simulator")
     for name, model in models.items():
@@ -111,6 +111,13 @@ def _some_rows(problem: Problem, n: int, rng: Rng) -> Data:
     return cut(data, edges[:-1], np.diff(edges))
 
 
+def _predicted(problem: Problem) -> str:
+    """The columns whose density a model gives: a formula's response, or else all that it reads."""
+    if formula := getattr(problem.model, "formula", None):
+        return formula.partition("~")[0].strip()
+    return some(sorted(problem.data.columns), 20)
+
+
 def measure(
     model: Any, source: Any, method: str, n: int | None, folds: int, options: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -126,6 +133,7 @@ def measure(
         "status": found.status,
         "converged": found.status == "converged",
         "held_out": scores.scores[method].per_observation if scores else None,
+        "scored": f"{_predicted(problem)}: {scores.scheme}" if scores else None,
         "log_likelihood": found.log_likelihood if found.usable else None,
         "elbo": found.elbo if found.usable else None,
         "iterations": found.iterations,

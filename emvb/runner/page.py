@@ -10,7 +10,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from emvb.errors import InputError
+from emvb.report.plots import LOOKS, PALETTE
 from emvb.tables import number
+
+__all__ = ["LOOKS", "PALETTE", "Page", "escaped"]
 
 _PANEL = (3.7, 2.9)
 _MOST_ROWS = 200

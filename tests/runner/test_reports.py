@@ -256,3 +256,33 @@ def test_json_stays_clean_and_a_failure_exits_1(tmp_path):
     (record,) = json.loads(done.stdout)["experiments"]
     assert done.exit_code == 1
     assert [failure["labels"] for failure in record["failures"]] == [{"n": 0}]
+
+
+def test_only_like_scores_are_ranked(tmp_path):
+    data = {"geyser": emvb.datasets.load("faithful")}
+
+    def found(method="em", **models):
+        settings = {"methods": [method], "replicates": 2, "folds": 2}
+        experiment = emvb.Experiment("Like").fits(models=models, data=data, **settings)
+        return emvb.run(experiment, tmp_path, workers=0).findings[0]
+
+    line, curve = (
+        emvb.Regression(f"waiting ~ eruptions{more}") for more in ("", " + I(eruptions**2)")
+    )
+    assert "predicts best" in found(line=line, curve=curve)
+    assert "not ranked" in found(line=line, both=emvb.Mixture(emvb.Gaussian(), k=1))
+
+
+def test_identical_replicates_claim_no_certainty_and_lack_nothing(tmp_path):
+    walk = np.random.default_rng(0).standard_normal(60).cumsum()
+    experiment = emvb.Experiment("Walk").fits(
+        models={"level": emvb.LocalLevel()},
+        data={"walk": walk},
+        methods=["em", "vem"],
+        replicates=2,
+        folds=2,
+    )
+    results = emvb.run(experiment, tmp_path, workers=0)
+    assert "every replicate alike" in results.findings[0]
+    assert results.table["elbo"].isna().sum() == 2
+    assert "missing" not in results.page.read_text("utf-8")
