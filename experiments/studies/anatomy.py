@@ -4,8 +4,7 @@ import numpy as np
 from scipy import stats
 
 import emvb
-from emvb.report.plots import LOOKS
-from emvb.runner import averages, curves
+from emvb.runner import LOOKS, averages, curves
 
 experiment = emvb.Experiment(
     "2. Anatomy of the bound",
@@ -15,6 +14,7 @@ experiment = emvb.Experiment(
 
 HEIGHTS = emvb.datasets.load("heights")["height"].to_numpy()
 START = {"weights": [0.3, 0.7], "means": [[155.0], [168.0]], "covariances": [[[60.0]], [[60.0]]]}
+TEXTBOOK = {"restarts": 1, "accelerate": False, "tol": 0, "trace": True}
 FAMILIES = {
     "gaussian": emvb.Gaussian(),
     "student-t": emvb.StudentT(),
@@ -42,12 +42,19 @@ def touching(iteration):
         yield {"t": t, "F": em.F(q, theta), "log_likelihood": log_likelihood(theta)}
 
 
+@experiment.cells()
+def staircase():
+    """The same run, after each half step."""
+    fit = emvb.fit(emvb.Mixture(emvb.Gaussian(), k=2), HEIGHTS, init=START, max_iter=8, **TEXTBOOK)
+    for index, half in enumerate(fit.trace):
+        yield {"iteration": index / 2, "step": half.step, "F": half.F, "KL": half.KL}
+
+
 @experiment.cells(family=FAMILIES, replicates=8)
 def half_steps(family, seed):
     """Twenty textbook iterations from a random start."""
     model = emvb.Mixture(family, k=2)
-    plain = {"restarts": 1, "accelerate": False, "tol": 0, "max_iter": 20}
-    trace = emvb.fit(model, HEIGHTS, seed=seed, trace=True, **plain).trace
+    trace = emvb.fit(model, HEIGHTS, seed=seed, max_iter=20, **TEXTBOOK).trace
     rises = np.diff([half.F for half in trace])
     return {
         "largest KL after E": max(abs(half.KL) for half in trace if half.step == "E"),
@@ -71,14 +78,16 @@ def limit(sd):
 
 
 @experiment.report
-def report(page, touching, half_steps, limit):
+def report(page, touching, staircase, half_steps, limit):
     gap = touching["log_likelihood"] - touching["F"]
     touch, after = gap[touching["t"] == 0].abs().max(), gap[touching["t"] == 1]
+    tops = touching["t"][touching.groupby("iteration")["F"].idxmax()]
     page.finding(
         f"""F {"touches" if touch < 1e-8 else "misses"} ln p(x; θ) after each E-step (to
         {touch:.0e} nats), and {"never rises" if gap.min() > -1e-8 else "sometimes rises"} above it.
-        The M-step goes to the top of F, where the first three iterations leave gaps of
-        {", ".join(f"{value:.2g}" for value in after)} nats for the next E-step to close."""
+        The M-step {"goes to" if tops.eq(1).all() else "misses"} the top of F, and the first three
+        leave gaps of {", ".join(f"{value:.2g}" for value in after)} nats for the next E-step to
+        close."""
     )
     caption = "Each iteration's bound, on the line from its old θ (0) to its new one (1)."
     panels = page.figure("touching", caption, columns=3)
@@ -88,6 +97,17 @@ def report(page, touching, half_steps, limit):
         axes.plot([0, 1], rows.set_index("t")["F"][[0, 1]], **LOOKS["vb"].dot)
         axes.set(title=f"Iteration {iteration}", xlabel="old θ → new θ", ylabel="nats")
     panels[0].legend()
+
+    axes = page.figure("half-steps", "An M-step raises F and opens a gap, which an E-step closes.")
+    steps = staircase.iloc[1:]
+    axes.plot(steps["iteration"], steps["F"] + steps["KL"], label="ln p(x; θ)", **LOOKS["em"].line)
+    axes.plot(steps["iteration"], steps["F"], label="F(q, θ)", **LOOKS["vb"].line)
+    for half in steps.itertuples():
+        place = half.iteration, half.F
+        axes.annotate(half.step, place, (0, -12), textcoords="offset points", ha="center")
+    axes.margins(y=0.12)
+    axes.set(xlabel="iteration", ylabel="nats")
+    axes.legend()
 
     worst = half_steps.groupby("family", sort=False)[
         ["largest KL after E", "largest fall of F"]

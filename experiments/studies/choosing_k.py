@@ -1,8 +1,7 @@
 """Cheap criteria for the number of components, against the evidence."""
 
 import emvb
-from emvb.report.plots import PALETTE
-from emvb.runner import Estimate, average, averages, share
+from emvb.runner import PALETTE, Estimate, average, averages, share
 
 experiment = emvb.Experiment(
     "8. Choosing k",
@@ -86,12 +85,13 @@ def report(page, real, simulated):
         close = rows.index[
             rows["evidence"] > best["evidence"] - 2 * (best["se"] ** 2 + rows["se"] ** 2) ** 0.5
         ]
+        parts = best[PARTS].astype(float)
         rivals = "".join(f" (within error of k = {k})" for k in close if k != picked["evidence"])
         page.finding(
             f"""For {name}, the evidence chooses k = {picked["evidence"]}{rivals};
             {", ".join(f"{criterion} {picked[criterion]}" for criterion in CRITERIA)}. The ELBO's
             gap is {gaps[0]:.2f} nats at its own choice and {gaps[1]:.2f} at the evidence's, where
-            the largest part is {best[PARTS].astype(float).fillna(0).idxmax()}."""
+            the largest part is {parts.idxmax() if parts.notna().all() else "not known"}."""
         )
     doubtful = (~real["reliable"].eq(True)).sum() + (~simulated["reliable"].eq(True)).sum()
     if doubtful:

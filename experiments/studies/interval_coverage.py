@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 import emvb
-from emvb.report.plots import PALETTE
-from emvb.runner import averages
+from emvb.runner import PALETTE, averages
 
 experiment = emvb.Experiment(
     "5. Coverage",

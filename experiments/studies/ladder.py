@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 import emvb
-from emvb.report.plots import LOOKS
-from emvb.runner import average, averages, share
+from emvb.runner import LOOKS, average, averages, share
 
 experiment = emvb.Experiment(
     "10. The ladder of bounds",

@@ -152,8 +152,9 @@ def report(page, identities):
         variance there is {deaths["variance ratio"]} of the posterior's, against a predicted
         {deaths["1 − R"].value:.2g}."""
     )
+    differ = abs(first["R"].value - second["R"].value) > 0.01
     page.finding(
-        f"""R depends on the latent variables chosen, not on the likelihood alone. The linkage
+        f"""For one likelihood, R {"depends on" if differ else "ignores"} the latents. The linkage
         counts have R = {first["R"].value:.4f} in their classical form and {second["R"].value:.4f}
         as two urns, and VB's gaps are {first["gap"]} and {second["gap"]} nats."""
     )

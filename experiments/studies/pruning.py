@@ -129,14 +129,10 @@ def report(page, ways, concentrations, spike, example):
     )
     counts = averages(concentrations, "concentration", "components")
     full = [value for value, e in counts.items() if e.value > 19]
+    stop = f"at {min(full):g}" if full else "at no concentration tried"
     page.finding(
-        f"""From one start, VB keeps {counts.iloc[0]} components at concentration {
-            counts.index[0]:g}
-        and {counts[1]} at 1. {
-            f"From {min(full):g} up, it empties none."
-            if full
-            else "It empties some at every concentration tried."
-        }"""
+        f"""From one start, VB keeps {counts.iloc[0]} components at a concentration of
+        {counts.index[0]:g}, and {counts[1]} at 1. It stops emptying them {stop}."""
     )
 
     panels = page.figure("fits", "One data set, and each active component at two sd.", columns=3)

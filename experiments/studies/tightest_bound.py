@@ -85,11 +85,12 @@ def report(page, chains, logistic):
     text = f"""In the state-space model, a looser bound is clearly less biased than the tightest in
         {len(clear)} of {len(ranked)} settings."""
     if clear:
-        key, tightest, fairest, _ = max(clear, key=lambda each: each[-1].value)
+        key, tightest, fairest, _ = max(clear, key=lambda each: each[-1].value / each[-1].se)
         first, second = found.loc[(*key, tightest)], found.loc[(*key, fairest)]
-        text += f""" Learning the {key[0]} with a true persistence of {key[1]:g}, the q factorised
-            {tightest} has a gap of {first["gap"]} nats and a bias of {first["bias"]}; factorised
-            {fairest}, the gap is {second["gap"]} and the bias {second["bias"]}."""
+        text += f""" The clearest is learning the {key[0]} with a true persistence of {key[1]:g}:
+            the q factorised {tightest} has a gap of {first["gap"]} nats and a bias of
+            {first["bias"]}; factorised {fairest}, the gap is {second["gap"]} and the bias
+            {second["bias"]}."""
     page.finding(text)
     caption = (
         "Two AR(1) states over 300 steps, by how q is factorised. Above, the gap; below, the bias."
@@ -101,7 +102,8 @@ def report(page, chains, logistic):
         curves(top, rows, "persistence", "gap", by="family")
         curves(bottom, rows, "persistence", "bias", by="family")
         bottom.axhline(0, color="grey", linewidth=0.8)
-        top.set(title=f"Learning the {learned}", ylabel="gap (nats)")
+        bottom.set_xlabel("true persistence")
+        top.set(title=f"Learning the {learned}", xlabel="", ylabel="gap (nats)")
     page.table(found.unstack(sort=False))
 
     found, ranked = (

@@ -9,8 +9,7 @@ from scipy import stats
 from scipy.special import expit
 
 import emvb
-from emvb.report.plots import LOOKS
-from emvb.runner import average, averages, curves
+from emvb.runner import LOOKS, average, averages, curves
 
 experiment = emvb.Experiment(
     "1. The tractability map",

@@ -17,7 +17,13 @@ def rewritten(results, **changed):
 
 def test_anatomy(study):
     results = study("anatomy")
-    touching, steps, limit = results.tables.values()
+    touching, staircase, steps, limit = results.tables.values()
+    ends = touching.query("t == 1")
+    halves = staircase.query("step == 'M'").head(3)
+    assert halves["F"].to_numpy() == pytest.approx(ends["F"], abs=1e-8)
+    assert (halves["F"] + halves["KL"]).to_numpy() == pytest.approx(
+        ends["log_likelihood"], abs=1e-8
+    )
     for _, line in touching.set_index("t").groupby("iteration"):
         assert line["F"][0] == pytest.approx(line["log_likelihood"][0], abs=1e-9)
         assert (line["F"].drop(0) < line["log_likelihood"].drop(0)).all()
@@ -26,6 +32,8 @@ def test_anatomy(study):
     assert limit["distance"].iloc[0] > 1 > 1e-6 > limit["distance"].iloc[-1]
     assert "F touches" in results.findings[0]
     assert "F misses" in rewritten(results, touching=touching.assign(F=touching["F"] - 0.1))
+    tilted = touching.assign(F=touching["F"] - 5 * touching["t"].abs())
+    assert "misses the top" in rewritten(results, touching=tilted)
 
 
 def test_missing_information(study):
@@ -82,6 +90,8 @@ def test_choosing_k(study):
     assert parts.to_numpy() == pytest.approx(rows["evidence"] - rows["ELBO"], abs=1e-6)
     assert "galaxies, the evidence chooses k = 4" in results.findings[1]
     assert "ELBO 3" in results.findings[1]
+    unknown = results.tables["real"].assign(factorisation=np.nan, symmetry=np.nan, shape=np.nan)
+    assert "largest part is not known" in rewritten(results, real=unknown)
 
 
 @pytest.mark.slow
