@@ -27,6 +27,8 @@ from emvb.models import Model
 #: The rows that stay in memory, for the checks and summaries that need no more; fewer if wide.
 GLIMPSE_ROWS, _GLIMPSE_CELLS = 20_000, 2**23
 _HEAD_ROWS = 5_000
+#: How many partitions' results, such as predictions, are fetched together.
+_AT_ONCE = 16
 _ROW = re.compile(r"^row (\d+)")
 
 
@@ -126,7 +128,7 @@ def in_parts[T](tables: Parts[Table], function: Callable[[Table], T], keep: bool
         with _counting(range(table.first_row, table.first_row + len(table))):
             return function(table)
 
-    return (tables.transform if keep else tables.map)(located)
+    return tables.transform(located) if keep else tables.in_turn(located, _AT_ONCE)
 
 
 @contextmanager

@@ -191,7 +191,7 @@ class Body:
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self.layout.delimiter,
-                newlines_in_values=True,
+                newlines_in_values='"' in block,
                 ignore_empty_lines=width > 1,
             ),
             conversion,
@@ -233,10 +233,11 @@ def _unpadded(text: str, delimiter: str) -> str:
     """The text without the spaces that pyarrow would take for cells or that would hide a quote."""
     if " " not in text:
         return text
-    text = re.sub(r"\n +", "\n", text.lstrip(" "))
+    text = text.lstrip(" ")
+    text = re.sub(r"\n +", "\n", text) if "\n " in text else text
     if delimiter == " ":
         return re.sub(r" +(?= |\n|\Z)", "", text) if "  " in text or " \n" in f"{text}\n" else text
-    return re.sub(f'({re.escape(delimiter)}) +"', r'\1"', text) if ' "' in text else text
+    return re.sub(f'({re.escape(delimiter)}) +"', r'\1"', text) if '"' in text else text
 
 
 def _ends_in_total(cells: Array) -> bool:

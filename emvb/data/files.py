@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 PARQUET = (".parquet", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_LONGEST_NUMBER = len("-1.2345678901234567e-100,")
 DELIMITER_NAMES = {"tab": "\t", r"\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -90,6 +91,7 @@ def read_parts(
             yield replace(table, notes=(*notes, *table.notes))
         else:
             _refuse("a text file", sheet=sheet)
+            require_room(0 if cells else file.stat().st_size / _LONGEST_NUMBER)
             opener = _opener(file, encoding)
             yield from delimited_parts(opener, delimiter, decimal, header, skip, missing, cells)
     except UnicodeError:

@@ -125,9 +125,10 @@ def find_layout(
 ) -> Layout:
     """Find the table in a text, going by its first lines. The options are `read_table`'s."""
     skipped = skip or 0
-    lines = [line.removeprefix("\ufeff") for line in islice(stream, skipped, skipped + HEAD_LINES)]
-    lines = list(filter(None, lines))
-    if any("\0" in line for line in lines):
+    lines = list(islice(stream, skipped, skipped + HEAD_LINES))
+    if "\ufeff" in (text := "".join(lines)):
+        lines = list(filter(None, (line.removeprefix("\ufeff") for line in lines)))
+    if "\0" in text:
         raise InputError("this is not plain text; if it is UTF-16, give --encoding utf-16")
     head_at = cache(partial(_head, lines, skip=skipped))
     delimiter = delimiter or _find_delimiter(lines, head_at, decimal)
@@ -214,7 +215,8 @@ def _below_titles(head: Sequence[Row]) -> int:
     filled = [row for row in head if row.filled and not row.is_comment] or [head[top]]
     usual = _commonest(len(row.filled) for row in filled[len(filled) // 2 :])
 
-    for i in range(top + 1, min(len(head) - 2, MOST_TITLE_ROWS)):
+    last_blank = max((i for i, row in enumerate(head) if not row.filled), default=0)
+    for i in range(top + 1, min(len(head) - 2, MOST_TITLE_ROWS, last_blank + 1)):
         above, blank, names = head[i - 1 : i + 2]
         if len(above.filled) >= usual and all(map(_is_value, above.filled)):
             break
@@ -315,6 +317,9 @@ def _is_summary(word: str, text: str, end: int) -> bool:
 
 
 def _find_decimal(lines: Sequence[str], delimiter: str, above: int) -> str | None:
+    text = "".join(lines)
+    if "." not in text and ("," not in text or (delimiter == "," and '"' not in text)):
+        return None
     cells = (cell for row in _rows(lines, delimiter, above) for cell in row.filled)
     decimal = decimal_mark(cell for cell in cells if "." in cell or "," in cell)
     # Semicolons come from the countries that write a thousand as 1.000.

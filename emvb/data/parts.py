@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import compress, count, repeat
+from itertools import batched, compress, count, repeat
 from typing import Any, ClassVar
 from uuid import uuid4
 
@@ -25,8 +25,8 @@ class Parts[T]:
     def first(self) -> T:
         return next(self.in_turn(lambda part: part))
 
-    def in_turn[R](self, function: Callable[[T], R]) -> Iterator[R]:
-        """As `map`, but no part is touched until its result is asked for."""
+    def in_turn[R](self, function: Callable[[T], R], at_once: int = 1) -> Iterator[R]:
+        """As `map`, but only so many parts ahead of the results that have been asked for."""
         return self.map(function)
 
     def map[R](self, function: Callable[..., R], extras: Sequence[Any] = ()) -> Iterator[R]:
@@ -143,8 +143,9 @@ class OnDask[T](Parts[T]):
     delayed: Sequence[Any]
     is_remote: ClassVar[bool] = True
 
-    def in_turn[R](self, function: Callable[[T], R]) -> Iterator[R]:
-        return (next(OnDask[T]([part]).map(function)) for part in self.delayed)
+    def in_turn[R](self, function: Callable[[T], R], at_once: int = 1) -> Iterator[R]:
+        for some in batched(self.delayed, at_once):
+            yield from OnDask(some).map(function)
 
     def _applied(self, function: Callable[..., Any], extras: Sequence[Any]) -> list[Any]:
         import dask

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from emvb.arrays import Rng
+from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
@@ -44,7 +44,7 @@ def fit(
         for batch in _batches(whole, rows, rng)
     )
     states = next(steps)
-    theta = states.start(off_the_edge(joint.blocks, start.beliefs))[:, : states.size]
+    opening = theta = states.start(off_the_edge(joint.blocks, start.beliefs))[:, : states.size]
     mean, history = theta.copy(), []
     for t, states in zip(range(stopping.max_iter), steps, strict=False):
         value, _, following = states.step(states.pack(states.unpack(theta)))
@@ -56,8 +56,14 @@ def fit(
         if stopping.watch:
             stopping.watch.offer(states, mean[0], np.nan, t + 1)
 
-    last = climb(ascent, states.unpack(mean), Stopping(1, 0.0, accelerate=False))
+    def finished(state: Array) -> Optimum:
+        return climb(ascent, states.unpack(state), Stopping(1, 0.0, accelerate=False))
+
+    last = finished(mean)
     settled = np.ptp(last.history[:, 1]) <= stopping.tol * whole.data.n
+    # Batches that say nothing of some parameter, such as a rare level's, can lead θ astray.
+    if not settled and not (unmoved := finished(opening)).value <= last.value:
+        last = unmoved
     return replace(
         last,
         start=start.start,

@@ -48,6 +48,16 @@ def test_a_frame_on_a_cluster(client, method):
 
 
 @pytest.mark.slow
+def test_groups_that_straddle_partitions_with_weights_beside_them(client):
+    frame = blobs().assign(who=[f"g{row // 70:02}" for row in range(6000)], late=["u", "v"] * 3000)
+    frame.loc[5900:, "late"] = "w"
+    parts, weights = dd.from_pandas(frame, npartitions=4), da.arange(6000, chunks=999) % 3
+    model = emvb.Mixed("a ~ b + late + (1 | who)")
+    whole, _ = assert_same_fit(model, frame, parts, weights=weights)
+    np.testing.assert_allclose(whole.predict(parts), whole.predict(frame))
+
+
+@pytest.mark.slow
 def test_a_worker_is_killed_during_a_fit(client, monkeypatch):
     rows, passes, total = blobs().to_numpy(), [], Streamed.total
     start = emvb.fit(MODEL, rows, max_iter=1).parameters

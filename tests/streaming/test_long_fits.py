@@ -24,6 +24,14 @@ def test_batches_come_near_the_optimum_and_report_all_the_rows(method, streamed,
     assert again.objective.value == pytest.approx(online.objective.value, rel=1e-9)
 
 
+def test_batches_that_lack_a_rare_level_do_not_spoil_the_fit():
+    frame = blobs(8000).assign(who=np.arange(8000) // 20, rare=np.arange(8000) >= 7900)
+    frame["a"] += 9 * frame.rare + np.random.default_rng(1).normal(size=400)[frame.who]
+    model = emvb.Mixed("a ~ b + rare + (1 | who)")
+    best = emvb.fit(model, frame).log_likelihood
+    assert emvb.fit(model, frame, batch=400).log_likelihood == pytest.approx(best, abs=5)
+
+
 def test_too_few_steps_are_not_called_converged():
     start = {"means": [[0, 0], [0.5, 0.5]], "covariances": 4.0}
     assert emvb.fit(MODEL, blobs(), batch=100, max_iter=1, init=start).status == "max_iter"
