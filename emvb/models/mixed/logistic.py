@@ -243,7 +243,7 @@ class LogisticMixed(MixedJoint):
         return np.concatenate(scores)
 
     def _scores_by_sampling(self, data: Data) -> bool:
-        return len(self.effects.terms) > 1 and self.effects.rows(data).repeats.any()
+        return len(self.effects.terms) > 1 and bool(self.effects.rows(data).repeats.any())
 
     def scoring_note(self, data: Data) -> str | None:
         if not self._scores_by_sampling(data):
