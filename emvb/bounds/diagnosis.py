@@ -244,7 +244,8 @@ def _climb(
     if draws and (draws.coordinates.shape[1] != density.size or density.joint.log_copies):
         draws = None
     rungs += [*upper_estimates(q, density, weights, draws, rng), *extra]
-    gap = Gap(factorisation, symmetry, shape, total, log_relabellings(classes), is_listed(classes))
+    most = log_relabellings(classes) + density.joint.log_copies * (not density.joint.redundant)
+    gap = Gap(factorisation, symmetry, shape, total, most, is_listed(classes))
     return Diagnosis(method, target, tuple(rungs), gap, weights.pareto_k, evidence)
 
 

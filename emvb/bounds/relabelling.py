@@ -55,6 +55,18 @@ def log_symmetrised(
     return logsumexp(terms, axis=0) - math.log(_SAMPLED) - log_relabellings(classes)
 
 
+def log_other_copies(density: Density, points: Beliefs) -> float:
+    """ln q − ln q′ for a model's other finite symmetries, such as signs, given draws from q.
+
+    If q keeps to one copy, that is ln of their number. If it strays, none is counted.
+    """
+    joint, u = density.joint, density.locate(points)
+    if not joint.log_copies or joint.redundant:
+        return 0.0
+    folded = density.locate(joint.nearest(points, density.points(u.mean(axis=0)[None])))
+    return joint.log_copies * (np.isclose(folded, u, 1e-6, 1e-6).all(axis=1).mean() > 0.999)
+
+
 def _every_order(classes: list[Array]) -> list[Array]:
     places = np.argsort(np.concatenate(classes))
     return [np.concatenate(choice)[places] for choice in product(*map(permutations, classes))]

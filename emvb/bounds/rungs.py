@@ -10,7 +10,7 @@ from scipy.special import logsumexp, softmax
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal import Draws
 from emvb.bounds.posteriors import Approximation, log_joint
-from emvb.bounds.relabelling import log_symmetrised
+from emvb.bounds.relabelling import log_other_copies, log_symmetrised
 from emvb.inference.density import Density
 
 LOWER, ESTIMATE, APPROXIMATION = "lower bound", "estimate", "approximation"
@@ -51,7 +51,8 @@ class Weights:
         each = int(np.clip(_WORK / _BATCHES / density.work, _FEWEST_EACH, _MOST_EACH))
         points = q.sample(_BATCHES * each, rng)
         joint = np.nan_to_num(log_joint(density, points), nan=-np.inf, neginf=-np.inf)
-        under = q.log_density(points), log_symmetrised(q, density, points, rng)
+        averaged = log_symmetrised(q, density, points, rng) - log_other_copies(density, points)
+        under = q.log_density(points), averaged
         return cls(*((joint - height).reshape(_BATCHES, each) for height in under))
 
     @cached_property

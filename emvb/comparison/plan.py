@@ -117,7 +117,9 @@ def choose_held_out(
             reasons[name] = f"{problem.model.name} gives clusters, not a predictive density"
         elif name == "stock-advi":
             reasons[name] = "PyMC would have to compile and run it again for every fold"
-        elif (METHODS[name].role and problem.joint().has_labels) or affordable >= len(problem.condensed):
+        elif (METHODS[name].role and problem.joint().has_labels) or affordable >= len(
+            problem.condensed
+        ):
             continue
         elif affordable < fewest:
             reasons[name] = "refitting it for every fold would take minutes"

@@ -27,7 +27,7 @@ FAMILIES: dict[str, type[Family]] = {
     )
 }
 ROLE_KEYS = ("columns", "weights", "sequence", "labels")
-_OTHER_KEYS = ("model", "k", "prior", "fixed", "points", *ROLE_KEYS)
+_OTHER_KEYS = ("model", "prior", "fixed", "points", *ROLE_KEYS)
 
 
 def family_from_keys(keys: dict[str, Any]) -> Family:
@@ -89,5 +89,5 @@ def column_names(key: str, value: Any) -> Any:
 def refuse_unknown(keys: Mapping[str, Any], owner: str, allowed: list[str]) -> None:
     for key in keys:
         if key not in allowed:
-            known = [name for name in dict.fromkeys([*allowed, *_OTHER_KEYS]) if name != key]
+            known = list(dict.fromkeys([*allowed, *_OTHER_KEYS]))
             raise InputError(f"the key {key!r} means nothing for {owner}{suggestion(key, known)}")

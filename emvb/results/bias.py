@@ -8,9 +8,9 @@ import numpy as np
 from emvb.arrays import Parameters
 from emvb.inference.em import Ascent
 from emvb.inference.information import information
-from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
+from emvb.inference.loop import Stopping
 from emvb.inference.relabel import Matcher
-from emvb.inference.search import climb, search
+from emvb.inference.search import Optimum, climb, search
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import off_the_edge, permuted
 from emvb.problem import Problem
@@ -41,15 +41,14 @@ class Bias:
     standard_errors: Parameters
 
 
-def exact_maximum(problem: Problem, near: Beliefs, seed: int | None) -> Beliefs | None:
+def exact_maximum(problem: Problem, near: Beliefs, seed: int | None) -> Optimum:
     """The better of EM's own search and a climb from `near`, which a bound may have led astray."""
     ascent, stopping = Ascent(problem.sweep(Role.MAXIMUM)), Stopping(10 * PASSES, 1e-6)
     found = [
         climb(ascent, off_the_edge(ascent.sweep.joint.blocks, near), stopping),
         search(ascent, stopping, None, np.random.default_rng(seed)),
     ]
-    sound = [optimum for optimum in found if optimum.status in (CONVERGED, MAX_ITER)]
-    return max(sound, key=lambda optimum: optimum.value).beliefs if sound else None
+    return max(found, key=lambda optimum: (not optimum.reason, optimum.value))
 
 
 def against(fit: "Record", problem: Problem, maximum: Beliefs, work: float) -> Bias:

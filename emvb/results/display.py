@@ -95,6 +95,10 @@ def entries(fit: "Fit", chosen: Iterable[Place] | None = None) -> Iterator[Entry
 def all_notes(fit: "Fit") -> list[str]:
     """The fit's notes, and those that come with its standard errors."""
     notes, known = list(fit.notes), fit.quick_information
+    if (exact := fit.exact_optimum) and exact.reason:
+        notes.append(f"only the approximation has an optimum here; under exact EM, {exact.reason}")
+    if fit.has_costly_errors:
+        notes.append("standard errors would take a while; `fit.standard_errors` computes them")
     if known and fit.objective.kind != "exact":
         notes.append("the standard errors come from the curvature of a bound, not the likelihood")
     if known and known.unidentified:

@@ -16,7 +16,7 @@ from emvb.errors import (
 from emvb.inference.density import Density
 from emvb.inference.information import Information, information
 from emvb.inference.loop import CONVERGED, MAX_ITER
-from emvb.inference.search import Tally
+from emvb.inference.search import Optimum, Tally
 from emvb.inference.sweep import numerics
 from emvb.joint import Joint
 from emvb.methods import METHODS
@@ -224,23 +224,32 @@ class Record:
     @property
     def quick_information(self) -> Information | None:
         """`information` if it is known or takes no more than a few seconds, and otherwise None."""
-        if (density := self._curved) and "information" not in vars(self):
-            size = self.joint.size
-            if 2 * size * (density.ascent.work + size**2) > _QUICK:
-                return None
-        return self.information
+        return None if self.has_costly_errors else self.information
+
+    @property
+    def has_costly_errors(self) -> bool:
+        if not (density := self._curved) or "information" in vars(self):
+            return False
+        return 2 * self.joint.size * (density.ascent.work + self.joint.size**2) > _QUICK
 
     @cached_property
     @numerics()
     def bias(self) -> Bias | None:
         """For `vem` and `mcem`: the true KL and the bias in θ, if exact EM takes only seconds."""
+        if self.problem is None or (exact := self.exact_optimum) is None:
+            return self.stored_bias
+        return None if exact.reason else against(self, self.problem, exact.beliefs, _QUICK)
+
+    @cached_property
+    @numerics()
+    def exact_optimum(self) -> Optimum | None:
+        """Where exact EM ends, for a fit that approximates its E-step."""
         problem, approximate = self.problem, METHODS[self.method].approximates_e_step
         if problem is None or not (approximate and self.usable and problem.summable):
-            return self.stored_bias
+            return None
         if PASSES * (1 + self.joint.restarts / 4) * problem.sweep(Role.MAXIMUM).work > _QUICK:
             return None
-        maximum = exact_maximum(problem, self.beliefs, self.seed)
-        return None if maximum is None else against(self, problem, maximum, _QUICK)
+        return exact_maximum(problem, self.beliefs, self.seed)
 
     @property
     def standard_errors(self) -> Parameters | None:

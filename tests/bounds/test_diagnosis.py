@@ -251,3 +251,12 @@ def test_no_lower_bound_exceeds_the_exact_evidence_of_random_problems(case, seed
     for method in ("vb", rng.choice(["advi", "fullrank-advi"])):
         fit = emvb.fit(model, x, str(method), verify=False, max_iter=60)
         assert_no_bound_exceeds(emvb.diagnose(fit, evidence=truth), truth.log_evidence)
+
+
+def test_a_sign_symmetry_is_counted_as_symmetry_and_not_as_a_missed_mode():
+    truth = {"discrimination": [1.5], "intercepts": [-1, -0.3, 0.3, 1]}
+    model = emvb.IRT("shared")
+    fit = emvb.fit(model, model.simulate(500, truth).data, "fullrank-advi")
+    gap = emvb.diagnose(fit).gap
+    assert gap.symmetry.value == pytest.approx(np.log(2))
+    assert abs(gap.shape.value) < 0.2

@@ -257,3 +257,12 @@ def test_a_test_of_two_abilities_starts_from_both():
     assert emvb.fit(IRT(), answers, restarts=1).log_likelihood < second.log_likelihood - 5
     assert emvb.fit(IRT(), answers).log_likelihood == pytest.approx(second.log_likelihood, abs=1e-4)
     assert emvb.fit(IRT(), answers[:, :14]).starts.tried == 1
+
+
+def test_variational_em_says_when_only_its_bound_has_an_optimum():
+    truth = {"discrimination": [1.0, 1.2, 0.8, 1.5], "intercepts": [0, 0.5, -0.5, 1]}
+    answers = IRT().simulate(400, truth).data
+    copied = emvb.fit(IRT(), np.column_stack([answers, answers[:, 0]]), "vem")
+    assert copied.status == "converged"
+    assert "grows without limit" in str(copied)
+    assert "without limit" not in str(emvb.fit(IRT(), answers, "vem"))

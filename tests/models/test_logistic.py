@@ -353,3 +353,17 @@ def test_crossed_effects_that_decide_every_outcome_are_pointed_out():
     decided = data.assign(y=1 * (data.x + np.linspace(-3, 3, 15)[data.g] > 0))
     assert "perfectly predicted" in " ".join(emvb.fit(logistic(TWO), decided, "vem:bohning").notes)
     assert "perfectly predicted" not in " ".join(emvb.fit(logistic(TWO), data, "vem").notes)
+
+
+@pytest.mark.slow
+def test_the_evidence_of_crossed_effects_is_the_likelihood_s_average_under_the_prior():
+    data, rng, count = simulated(24, 6, others=4), np.random.default_rng(0), 200_000
+    logits = rng.normal(0, 1.5, (count, 2)) @ [np.ones(24), data.x]
+    for codes in data.g, data.h:
+        sds = np.sqrt(invgamma.rvs(1.5, scale=1.5, size=(count, 1), random_state=rng))
+        logits += (sds * rng.normal(size=(count, 6)))[:, codes]
+    exact = logsumexp(log_expit(logits * (2 * data.y.to_numpy() - 1)).sum(axis=1), b=1 / count)
+    model = logistic(TWO, prior={"fixed_sd": 1.5, "degrees_of_freedom": 3, "scale": 3})
+    found = emvb.evidence(model, data, target_se=0.02, sensitivity=False)
+    assert (found.method, found.reliable) == ("importance", True)
+    assert found.log_evidence == pytest.approx(exact, abs=0.08)

@@ -1,14 +1,16 @@
 """Importance and bridge sampling within one chamber, which count every relabelling at no cost."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, logsumexp, softmax, stdtrit
 
 from emvb.arrays import Array, Rng
+from emvb.bounds.marginal.conditioned import Conditioned
 from emvb.bounds.marginal.coordinates import CALL_WORK, prior_draws, rounding_doubts
 from emvb.bounds.marginal.modes import (
     find_modes,
@@ -51,7 +53,7 @@ class _Design(NamedTuple):
     """A proposal, mixed with a little of the prior so that no weight is unbounded."""
 
     chamber: Chamber
-    proposal: Proposal | Variational
+    proposal: Proposal | Variational | Conditioned
 
     def sample(self, count: int, rng: Rng) -> Array:
         u, defensive = self.proposal.sample(count, rng), rng.random(count) < _DEFENSIVE
@@ -90,6 +92,14 @@ def _from_vb(problem: Problem, work: float, rng: Rng) -> _Design | None:
     return design if _efficiency(softmax(design.log_ratios(u))) > _NEARLY_EXACT else None
 
 
+def _conditioned(problem: Problem, work: float, rng: Rng) -> _Design | None:
+    """For a lifted joint whose z can be drawn given θ."""
+    if (q := Conditioned.of(problem, work / 2, rng)) is None or 400 * q.work > work:
+        return None
+    design = _Design(Chamber.around(q.density, equally_weighted(q.sample(8, rng))), q)
+    return _adapted(design, work / 2, rng, len(q.theta), q.refitted)
+
+
 def _from_modes(problem: Problem, work: float, rng: Rng) -> _Design | None:
     """A part at each mode, with the curvature there and about its share of the mass."""
     density = problem.density()
@@ -113,12 +123,14 @@ def _from_modes(problem: Problem, work: float, rng: Rng) -> _Design | None:
     centres, scales = zip(*((q.mean, q.root @ q.root.T) for q in folded), strict=True)
     design = _Design(chamber, Proposal(weights, np.array(centres), np.array(scales)))
     # A refitted proposal has too few parts to keep every twin.
-    return design if copies else _adapted(design, work / 2, rng)
+    return design if copies else _adapted(design, work / 2, rng, density.size, Proposal.fit)
 
 
-def _adapted(design: _Design, work: float, rng: Rng) -> _Design:
-    """The best of a few proposals, each fitted to the weighted draws of the one before."""
-    size, best, best_share = design.chamber.density.size, design, 0.0
+def _adapted(
+    design: _Design, work: float, rng: Rng, size: int, fit: Callable[[Draws, Rng], Any]
+) -> _Design:
+    """The best of a few proposals, each `fit` in `size` coordinates to the one before's draws."""
+    best, best_share = design, 0.0
     count = int(min(work / design.work / _ADAPTATIONS, 2000 + 20 * size**2, 2**22 // size))
     for _ in range(_ADAPTATIONS if count > 2 * size**2 + 100 else 0):
         logs = design.log_ratios(u := design.sample(count, rng))
@@ -128,16 +140,18 @@ def _adapted(design: _Design, work: float, rng: Rng) -> _Design:
             break
         # Flattened weights move the proposal part of the way, so that no few draws dictate it.
         weights = softmax(logs * largest_power(logs, 1.0, 0.3))
-        design = design._replace(
-            proposal=Proposal.fit(Draws(u[weights > 0], weights[weights > 0]), rng)
-        )
+        design = design._replace(proposal=fit(Draws(u[weights > 0], weights[weights > 0]), rng))
     return best
 
 
 def importance(problem: Problem, effort: Effort, rng: Rng) -> Estimate | None:
     """Sample near the best optima. It suits large n, where nothing else has any mass."""
     density = problem.density()
-    design = _from_vb(problem, effort.work / 8, rng) or _from_modes(problem, effort.work / 3, rng)
+    design = (
+        _from_vb(problem, effort.work / 8, rng)
+        or _conditioned(problem, effort.work / 3, rng)
+        or _from_modes(problem, effort.work / 3, rng)
+    )
     if design is None:
         return None
     spent = min(effort.work / 3, 1000 * laplace_work(density))
