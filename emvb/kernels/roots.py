@@ -17,7 +17,8 @@ def square_root(pieces: Callable[[], Iterable[Array]], shape: tuple[int, int]) -
     """A few rows R with RᵀR = AᵀA. `pieces` gives the rows of A, and may be called twice."""
     rows, columns = shape
     if rows <= columns + 1:
-        return np.vstack(list(pieces()))
+        first, *others = pieces()
+        return np.vstack([first, *others]) if others else first
     gram = reduce(np.add, (piece.T @ piece for piece in pieces()))
     root, failure = lapack.dpotrf(gram)
     if not failure and (root.diagonal() ** 2 > _WELL_CONDITIONED * gram.diagonal()).all():

@@ -347,6 +347,25 @@ def test_a_saved_fit_predicts_the_same(method, tmp_path):
     assert loaded.score(x) == pytest.approx(fit.score(x))
 
 
+def test_strong_factors_among_many_columns_start_at_the_optimum():
+    x = simulated(150, 400, 3)
+    fit = emvb.fit(emvb.FactorAnalysis(3), x)
+    rival = emvb.fit(emvb.FactorAnalysis(3), x, init=any_parameters(emvb.FactorAnalysis, 400, 3))
+    assert fit.history[0, 1] == pytest.approx(rival.log_likelihood, abs=1e-4)
+
+
+def test_ppca_sees_past_a_column_in_far_larger_units():
+    x = np.random.default_rng(0).normal(size=(200, 5)) * [1e8, 1, 1, 1, 1]
+    variances = np.linalg.svdvals(x - x.mean(axis=0)) ** 2 / 200
+    fit = emvb.fit(emvb.PPCA(2), x)
+    assert fit.parameters["noise_variance"] == pytest.approx(variances[2:].mean(), rel=1e-5)
+
+
+def test_ppca_names_a_constant_column():
+    with pytest.warns(emvb.EmvbWarning, match="'flat': constant"):
+        emvb.fit(emvb.PPCA(2), pd.DataFrame(simulated()).add_prefix("x").assign(flat=1.0))
+
+
 def test_refusals_name_the_cause():
     frame = pd.DataFrame(simulated(), columns=list("abcdef"))
     with pytest.raises(emvb.InputError, match="only 6 column"):

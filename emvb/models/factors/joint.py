@@ -92,6 +92,10 @@ class FactorJoint(FactorBlocks):
         return 1 if self._is_unconstrained else 4
 
     @property
+    def starts_at_optimum(self) -> bool:
+        return self.restarts == 1
+
+    @property
     def _chooses_size(self) -> bool:
         """A mode's height is no guide to that: the prior's density has a spike at every 0."""
         return self.blocks["loadings"].role is Role.POSTERIOR
@@ -119,11 +123,12 @@ class FactorJoint(FactorBlocks):
         return [trouble.collapse(w, psi, unit, names) for w, psi in pairs]
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
+        constant = [*trouble.constant_columns(self.profile)]
         if not self._is_unconstrained:
-            return []
+            return constant
         w, noise = (fitted.beliefs[name].typical[0] for name in ("loadings", self.noise))
         own = () if self.isotropic else trouble.remarks(w, noise, self.profile)
-        return [*own, *trouble.idle_factors(w / self._sd)]
+        return [*constant, *own, *trouble.idle_factors(w / self._sd)]
 
     # Symmetries.
 

@@ -1,20 +1,18 @@
 """What users declare, and how rows are condensed before a fit."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from emvb.arrays import Array
 from emvb.data import Data
 from emvb.data.columns import automatic_name
-from emvb.data.table import CHUNK_CELLS
 from emvb.errors import InputError, require_count
 from emvb.joint import Joint
-from emvb.kernels.roots import square_root
 from emvb.models.base import MOST_COMPONENTS, MOST_PARAMETERS, Model
 from emvb.models.factors.joint import FactorJoint
+from emvb.models.factors.scatter import stand_ins
 from emvb.priors.part import Setting
 
 
@@ -77,25 +75,3 @@ class FactorAnalysis(FactorModel):
 
     name: ClassVar[str] = "factor-analysis"
     isotropic: ClassVar[bool] = False
-
-
-def stand_ins(data: Data) -> tuple[Array, Array]:
-    """At most d + 1 rows and their equal weights, with the total, mean and scatter of the data."""
-    origin = data.values[0].astype(float)
-
-    def augmented() -> Iterator[Array]:
-        step = max(CHUNK_CELLS // len(origin), 1024)
-        for start in range(0, len(data), step):
-            cells = data.values[own := slice(start, start + step)]
-            rows = np.empty((len(cells), len(origin) + 1))
-            rows[:, 0] = 1
-            np.subtract(cells, origin, out=rows[:, 1:])
-            yield rows if data.weights is None else rows * np.sqrt(data.weights[own, None])
-
-    root = square_root(augmented, (len(data), len(origin) + 1))
-    # A reflection spreads the first column, which carries the weights, evenly over the rows.
-    even = np.sqrt(data.n / len(root))
-    target = -np.copysign(even, root[:, 0].sum())
-    normal = root[:, 0] - target
-    rows = root[:, 1:] - np.outer(normal, normal @ root[:, 1:] * (2 / (normal @ normal)))
-    return origin + rows / target, np.full(len(root), even**2)

@@ -5,7 +5,6 @@ That solves PPCA outright. For factor analysis it leaves a function of Ψ alone,
 climbs (Lawley and Maxwell's route) from one or several places.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,16 +13,15 @@ import numpy as np
 from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.data.profile import Profile
-from emvb.kernels.roots import square_root
 from emvb.models.factors.expansion import HEYWOOD
+from emvb.models.factors.scatter import scatter_root
 
 #: Up to this many columns, whole eigendecompositions and Fisher informations are cheap.
 _SMALL = 100
-#: Other optima are sought if the weakest factor's eigenvalue is under this multiple of the next,
-#: or if one column has this share of a factor to itself.
-_CLEAR_GAP, _LONE = 2.0, 0.7
 _LOW_NOISE = 0.02
-_STEPS, _COSTLY_STEPS = 40, 3
+#: A smaller share of the variance is lost in the rounding of S, though not in that of its root.
+_RESOLVED = 1e-8
+_STEPS, _COSTLY_STEPS = 40, 6
 
 
 class Solutions(NamedTuple):
@@ -65,9 +63,25 @@ def _leading(root: Array, count: int) -> tuple[Array, Array]:
     return values, vectors
 
 
-def _given_noise(root: Array, noise: Array, k: int) -> Solutions:
-    sd = np.sqrt(noise)
-    values, vectors = _leading(root / sd[:, None], k + (root.shape[1] <= _SMALL))
+def _refined(root: Array, sd: Array, loadings: Array) -> tuple[Array, Array]:
+    """Nearly `_leading` of root / sd, by one block Krylov step from nearby `loadings`.
+
+    These are Ritz pairs, so the misfit that they give is the true one of their loadings.
+    """
+    sd, k = sd[..., None], loadings.shape[2]
+    image = root.T @ (root @ (loadings / sd**2))
+    basis = np.linalg.qr(np.concatenate([loadings, image], axis=2) / sd).Q
+    values, axes = _leading(root @ (basis / sd), k)
+    return values, basis @ axes
+
+
+def _given_noise(root: Array, noise: Array, k: int, near: Solutions | None = None) -> Solutions:
+    sd, (rows, d) = np.sqrt(noise), root.shape
+    # Noise alone gives eigenvalues of up to about 4 d / rows, and a step leaves their share undone.
+    if near is not None and d > _SMALL and 6 * k < rows and near.values.min() > 20 * d / rows:
+        values, vectors = _refined(root, sd, near.loadings)
+    else:
+        values, vectors = _leading(root / sd[:, None], k + (d <= _SMALL))
     excess = np.maximum(values[:, :k] - 1, 0)
     vectors = vectors[..., :k] * (excess > 0)[:, None]
     misfit = (np.log(noise) + 1 / noise).sum(axis=1) + (np.log1p(excess) - excess).sum(axis=1)
@@ -79,7 +93,11 @@ def _principal_components(root: Array, k: int) -> Solutions:
     """The maximum of PPCA's likelihood, where S = rootᵀ root has an average variance of 1."""
     d = root.shape[1]
     values, vectors = _leading(root[None], k)
-    noise = max((d - values[0, : d - 1].sum()) / max(d - k, 1), 1e-14)
+    rest = d - values[0, : d - 1].sum()
+    if rest < _RESOLVED * d and k < min(root.shape):
+        _, sizes, axes = np.linalg.svd(root, full_matrices=False)
+        values, vectors, rest = sizes[None, :k] ** 2, axes.T[None, :, :k], np.sum(sizes[k:] ** 2)
+    noise = max(rest / max(d - k, 1), 1e-28 if k < d else 1e-14)
     loadings = vectors * np.sqrt(np.maximum(values - noise, 0))[:, None]
     misfit = np.log(np.maximum(values, noise)).sum(axis=1) + (d - k) * np.log(noise)
     return Solutions(loadings, np.full((1, d), noise), misfit, values / noise, vectors)
@@ -113,12 +131,20 @@ def _climb(root: Array, found: Solutions, floor: float, tolerance: float) -> Sol
         going = np.flatnonzero((np.abs(promise) > tolerance) & (length > 1e-2))
         if not len(going):
             break
-        trial = _given_noise(root, (found.noise * (1 + length[:, None] * step))[going], k)
+        noise = found.noise * (1 + length[:, None] * step)
+        trial = _given_noise(root, noise[going], k, found.take(going))
         better = trial.misfit < found.misfit[going] + 1e-14 * (d + trial.values[:, 0])
         length[going] = np.where(better, np.minimum(2 * length[going], 1), length[going] / 4)
         for array, new in zip(found, trial, strict=True):
             array[going[better]] = new[better]
     return found
+
+
+def _may_have_rivals(found: Solutions) -> bool:
+    """Better optima turn up where the weakest factor's eigenvalue is near the next, or where one
+    column has most of a factor to itself."""
+    weak = found.values[0, -2] < 2 * found.values[0, -1]
+    return bool(weak or np.vecdot(found.vectors, found.vectors).max() > 0.7)
 
 
 def units(profile: Profile, isotropic: bool) -> Array:
@@ -147,14 +173,9 @@ class Search:
     def of(
         cls, data: Data, profile: Profile, isotropic: bool, no_prior: bool, rng: Rng
     ) -> "Search":
-        def centred() -> Iterator[Array]:
-            for _, cells, weights in data.chunks():
-                rows = (cells.T - profile.mean) * np.sqrt(weights)[:, None]
-                yield np.nan_to_num(rows, copy=False) if data.missing else rows
-
-        root = square_root(centred, (len(data), len(data.columns)))
-        squares, unit = np.vecdot(root.T, root.T), units(profile, isotropic)
-        root = root * np.sqrt(profile.variance / unit / np.where(squares > 0, squares, 1))
+        root = scatter_root(data, profile.mean)[:, 1:]
+        squares, unit = np.einsum("ij,ij->j", root, root), units(profile, isotropic)
+        root *= np.sqrt(profile.variance / unit / np.where(squares > 0, squares, 1))
         return cls(root, unit, data.n, isotropic, no_prior and not data.missing, rng)
 
     def _optima(self, k: int, count: int) -> Solutions:
@@ -166,15 +187,14 @@ class Search:
         if self.isotropic:
             return _principal_components(root, k)
         floor, tolerance = (HEYWOOD, 1e-3 / self.n) if self.exact else (_LOW_NOISE, 0.1 / self.n)
-        noise, thorough = np.full(d, 0.5), self.exact and d <= _SMALL
+        noise = np.full(d, 0.5)
         if d <= _SMALL:
             # A column's variance given all the others is an upper limit on its noise.
             noise = (1 - k / (2 * d)) / np.linalg.inv(root.T @ root + 1e-3 * np.eye(d)).diagonal()
         found = _climb(
             root, _given_noise(root, np.maximum(noise, floor)[None], k), floor, tolerance
         )
-        weak = found.values[0, k - 1] < _CLEAR_GAP * found.values[0, -1]
-        doubtful = thorough and (weak or np.vecdot(found.vectors, found.vectors).max() > _LONE)
+        doubtful = self.exact and d <= _SMALL and _may_have_rivals(found)
         if others := max(count - 1, doubtful * min(16, 500 // d)):
             # Optima mostly differ in which columns have no noise.
             shares, chances = self.rng.uniform(0.1, 1, (others, d)), self.rng.random((others, d))
@@ -184,7 +204,7 @@ class Search:
             found = Solutions(*map(np.concatenate, zip(found, more, strict=True)))
             found = found.take(np.argsort(found.misfit, kind="stable")[:count])
         # A step here costs less than one of EM, so the last digits are found here too.
-        return _climb(root, found, floor, 1e-14) if self.exact else found
+        return _climb(root, found, floor, max(1e-9 / self.n, 1e-14)) if self.exact else found
 
     def _restored(self, loadings: Array, noise: Array, blur: Array) -> tuple[Array, Array]:
         """EM cannot move a factor off 0, or part two equal starts, so they are blurred."""

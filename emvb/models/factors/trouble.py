@@ -73,6 +73,12 @@ def remarks(loadings: Array, noise: Array, profile: Profile) -> Iterator[str]:
         )
 
 
+def constant_columns(profile: Profile) -> Iterator[str]:
+    """Only PPCA gets as far as a fit with these."""
+    if (constant := profile.variance == 0).any():
+        yield f"{_listed(profile.columns, constant)}: constant, which lowers the shared noise"
+
+
 def idle_factors(standardised: Array) -> Iterator[str]:
     """Loadings of less than full rank are a stationary point, but seldom a maximum."""
     if idle := np.count_nonzero(np.linalg.svdvals(np.nan_to_num(standardised)) < 1e-12):
