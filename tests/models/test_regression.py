@@ -273,6 +273,25 @@ def test_three_ways_with_a_kernel_on_each_point():
     assert max(errors.values()) < noise.var() / 2
 
 
+def test_the_default_width_follows_a_signal_that_is_flat_in_parts():
+    x = np.linspace(-10, 10, 50)
+    signal = 2 * np.exp(-((x - 3) ** 2) / 2) - 1.5 * np.exp(-((x + 4) ** 2) / 2)
+    data = {"x": x, "y": signal + np.random.default_rng(1).normal(0, 0.2, 50)}
+    for kind in KINDS:
+        for method in ("em", "vb"):
+            fit = emvb.fit(Regression("y ~ x", kind, "gaussian"), data, method)
+            assert fit.status == "converged"
+            assert np.mean((fit.predict(data) - signal) ** 2) < 0.2**2 / 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_precision_for_each_wide_kernel_does_as_well_as_one_for_all(seed):
+    x = np.linspace(-10, 10, 50)
+    data = {"x": x, "y": np.sin(x) + np.random.default_rng(seed).normal(0, 0.2, 50)}
+    shared, each = (emvb.fit(Regression("y ~ x", kind, "gaussian", 4), data) for kind in KINDS)
+    assert each.log_likelihood > shared.log_likelihood
+
+
 def test_vb_finds_the_few_predictors_among_more_than_there_are_rows():
     frame = simulated(50, 120, noise=0.5)
     assert emvb.fit(Regression("y ~ .", "each"), frame).status == "degenerate"
@@ -316,8 +335,9 @@ def test_constant_and_collinear_columns_are_named():
     assert np.isnan(errors).tolist() == [True, False, True, True]
     assert errors[1] == pytest.approx(plain.standard_errors["coefficients"][1], rel=1e-5)
     for kind in KINDS:
-        with pytest.warns(emvb.EmvbWarning, match="'flat'"):
-            fit = emvb.fit(Regression("y ~ x0 + x1 + flat + twin", kind), frame)
+        fit = emvb.fit(Regression("y ~ x0 + x1 + flat + twin", kind), frame)
+        assert [note.split(",")[0] for note in fit.notes] == ["'flat': constant", "'x0'"]
+        assert "'twin': proportional" in fit.notes[1]
         np.testing.assert_allclose(fit.predict(frame), plain.predict(frame), atol=0.3)
 
 

@@ -207,11 +207,19 @@ class RegressionJoint(Joint):
         return [reason * bool(noise > self.exact_fit) for noise in beliefs[NOISE].mean]
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
-        basis = self.basis
-        if basis.sites is not None or basis.scale.all():
+        if (basis := self.basis).sites is not None:
             return []
-        constant = listing([basis.terms[j] for j in np.flatnonzero(basis.scale == 0)])
-        return [f"{constant}: constant, so the data say nothing about its weight"]
+        found = {
+            "constant, so the data say nothing about its weight": np.flatnonzero(basis.scale == 0),
+            "proportional, so only the prior divides their weight": self.summary(
+                data
+            ).proportional(),
+        }
+        return [
+            f"{listing([basis.terms[j] for j in terms])}: {trouble}"
+            for trouble, terms in found.items()
+            if len(terms)
+        ]
 
     # What a fit reports.
 

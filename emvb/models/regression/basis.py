@@ -77,6 +77,14 @@ class Summary:
         kept = sizes > cutoff * sizes.max(initial=0)
         return right[:, kept] / sizes[kept] @ left[:, kept].T
 
+    def proportional(self) -> Array:
+        """Which functions are multiples of another: those at equal angles to an arbitrary axis."""
+        lengths = np.sqrt(np.einsum("ij,ij->j", self.features, self.features))
+        cosines = np.abs(np.sin(np.arange(1, len(self.root) + 1) ** 2) @ self.features) / lengths
+        order = cosines.argsort()
+        ties = np.flatnonzero(np.diff(cosines[order]) < 1e-13)
+        return np.union1d(order[ties], order[ties + 1]) if len(ties) else ties
+
     def target(self, shift: Array) -> Array:
         """(batch, m) the response, less a constant (batch,)."""
         return self.root[:, -1] - shift[:, None] * self.ones
@@ -172,7 +180,8 @@ def _kernels(x: Array, sites: Array, widths: Array) -> Array:
 def kernel_extras(design: Design, data: Data, width: Any) -> dict[str, Array]:
     """A kernel on each distinct training point: their sites, widths, means and sds.
 
-    The default width follows Scott's rule, times the √terms by which distances grow.
+    The default width follows Scott's rule, times the √terms by which distances grow. With few terms
+    it is narrower: weights can add narrow kernels up to a smooth signal, but not the reverse.
     """
     rows, skip = design.matrices(data), int(design.has_intercept)
     sites, which = np.unique(rows.x[:, skip:], axis=0, return_inverse=True)
@@ -186,7 +195,7 @@ def kernel_extras(design: Design, data: Data, width: Any) -> dict[str, Array]:
         )
     if width is None:
         scale = np.where(design.scale[skip:] > 0, design.scale[skip:], 1)
-        width = scale * np.sqrt(terms) * data.n ** (-1 / (terms + 4))
+        width = scale * min(np.sqrt(terms), terms / 2) * data.n ** (-1 / (terms + 4))
     widths, shares = np.full(terms, width), np.bincount(which, rows.weights) / data.n
     values = _kernels(sites, sites, widths) - 1
     mean = shares @ values

@@ -198,6 +198,10 @@ class MarginalJoint(RegressionJoint):
         """`start` compares the maxima of the evidence exactly, but the ELBO's only roughly."""
         return 3 if self._selects and self.blocks[self.alpha].role.uses_prior else 1
 
+    @property
+    def starts_at_optimum(self) -> bool:
+        return not self.blocks[self.alpha].role.uses_prior
+
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         summary, noise = self.summary(data), self._pull(NOISE)
         target = summary.target(self._shift(guesses(self.blocks)))[0]
@@ -211,7 +215,12 @@ class MarginalJoint(RegressionJoint):
             selector = start.Selector.of(
                 summary, target, np.nan if noise.fixed is None else noise.fixed
             )
-            alpha, beta = selector.starts(count, self._price, self.is_saturated, rng)
+            ridge = None
+            if self.is_saturated:
+                flat = start.Pull(np.zeros(()), np.zeros(()), None)
+                best = start.shared(summary, target, 0, flat, noise, self.exact_fit, True)
+                ridge = best[0] / best[1]
+            alpha, beta = selector.starts(count, self._price, ridge, rng)
         else:
             return guesses(self.blocks, count)
         return {self.alpha: Point(np.minimum(alpha, self._ceiling)), NOISE: Point(beta)}

@@ -96,12 +96,13 @@ class Selector:
         gram[-1, :-1] = gram[:-1, -1] = target @ summary.features
         return cls(gram, summary.n, float(noise))
 
-    def climb(self, ratios: Array, price: float = 0.0) -> Selection:
-        steps = 1000 + 20 * len(ratios)
+    def climb(self, ratios: Array, price: float = 0.0, steps: int | None = None) -> Selection:
+        steps = 1000 + 20 * len(ratios) if steps is None else steps
         return Selection(*select_weights(self.gram, ratios, self.n, self.noise, price, steps))
 
-    def _search(self, price: float, saturated: bool, rng: Rng) -> list[Selection]:
+    def _search(self, price: float, ridge: float | None, rng: Rng) -> list[Selection]:
         """Climb from no weights and from all of them and, if those differ, shake the better."""
+        saturated = ridge is not None
         squares = self.gram.diagonal()[:-1]
         p, one_row = len(squares), np.where(squares > 0, squares / self.n, np.inf)
         found = [self.climb(np.full(p, np.inf), price)]
@@ -111,6 +112,11 @@ class Selector:
             found.append(self.climb(one_row, price))
             if abs(found[0].value - found[1].value) < 1e-6 and not saturated:
                 return found
+            if ridge is not None:
+                # Wide kernels help only together, with large weights, which no single step finds.
+                # A climb from there can drown in rounding, so the start is a candidate too.
+                ratios = np.where(squares > 0, ridge, np.inf)
+                found += [self.climb(ratios, price), self.climb(ratios, price, steps=0)]
         for _ in range(_SHAKES):
             best = max(found, key=lambda each: each.value)
             used = int(np.count_nonzero(best.ratios < np.inf))
@@ -121,11 +127,18 @@ class Selector:
             found.append(self.climb(ratios, price))
         return found
 
-    def starts(self, count: int, price: float, saturated: bool, rng: Rng) -> tuple[Array, Array]:
-        """α (count, p) and β (count,). A prior in effect charges a `price` for each weight."""
+    def starts(
+        self, count: int, price: float, ridge: float | None, rng: Rng
+    ) -> tuple[Array, Array]:
+        """α (count, p) and β (count,).
+
+        Args:
+            price: What a prior in effect charges for each weight.
+            ridge: Given only for a saturated basis, the best λ for all the weights to share.
+        """
         chosen = []
         for member in range(count):
-            found = self._search(price * _MARKUPS[member % len(_MARKUPS)], saturated, rng)
+            found = self._search(price * _MARKUPS[member % len(_MARKUPS)], ridge, rng)
             chosen.append(max(found, key=lambda each: each.value))
         ratios, noise, _ = map(np.array, zip(*chosen, strict=True))
         return ratios * noise[:, None], noise
