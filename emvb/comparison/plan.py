@@ -91,6 +91,8 @@ def _against(problem: Problem, name: str) -> str | None:
     regardless = "a method that is named in `methods` runs regardless"
     if name == "mcem" and not _against(problem, "em"):
         return f"it would only add noise to the exact E-step; {regardless}"
+    if name == "fullrank-advi" and problem.joint().redundant:
+        return f"it would spend its budget on a ridge of equivalent rotations; {regardless}"
     if _is_optional(problem, name) and seconds(problem, name) > FIT_SECONDS:
         size = posed(METHODS[name], problem).joint().size
         rows = len(problem.data)

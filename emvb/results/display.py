@@ -107,7 +107,7 @@ def all_notes(fit: "Fit") -> list[str]:
             "are not identified and have no standard error"
         )
     if known and (edge := [name for name, flags in known.boundary.items() if flags.any()]):
-        notes.append(f"some {' and '.join(edge)} are on the boundary, and have no standard error")
+        notes.append(f"what is on the boundary has no standard error: see {', '.join(edge)}")
     return notes
 
 
