@@ -31,13 +31,6 @@ from .models import HMM as HMM
 from .models import KMeans as KMeans
 from .models import Mixture as Mixture
 from .models import Spec as Spec
-from .ppl.model import to_pymc as to_pymc
-from .resampling import bootstrap as bootstrap
-from .results import Fit as Fit
-from .results.storage import load as load
-from .selection import select as select
-from .stepwise import EM as EM
-from .tractability import explain as explain
 from .models.factorial import FactorialHMM as FactorialHMM
 from .models.factors import PPCA as PPCA
 from .models.factors import FactorAnalysis as FactorAnalysis
@@ -47,6 +40,13 @@ from .models.regression import Regression as Regression
 from .models.state_space import LocalLevel as LocalLevel
 from .models.state_space import StateSpace as StateSpace
 from .models.topics import LDA as LDA
+from .ppl.model import to_pymc as to_pymc
 from .ppl.user import from_pymc as from_pymc
+from .resampling import bootstrap as bootstrap
+from .results import Fit as Fit
+from .results.storage import load as load
 from .runner import Experiment as Experiment
 from .runner import run as run
+from .selection import select as select
+from .stepwise import EM as EM
+from .tractability import explain as explain

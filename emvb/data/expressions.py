@@ -10,11 +10,13 @@ DEEPEST = 60
 
 _PLAIN_NAME = r"[^\W\d][\w.]*|\.(?!\d)[\w.]*"
 _TOKEN = re.compile(
-    rf"(?P<number>(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)|(?P<name>{_PLAIN_NAME}|`[^`]+`)|\|\||\*\*|\S"
+    rf"(?P<number>(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)|(?P<name>{_PLAIN_NAME}|`[^`]+`)"
+    r"|\|\||\*\*|[<>=!]=|\S"
 )
 # How tightly each operator holds its operands.
-_GRIP = {"~": 1, "=": 2, "|": 3, "||": 3, "+": 4, "-": 4, "*": 5, "/": 5, ":": 6, "^": 8}
-_SIGN_GRIP = 7
+_GRIP = {"~": 1, "=": 2, "|": 3, "||": 3, "+": 5, "-": 5, "*": 6, "/": 6, ":": 7, "^": 9}
+_GRIP |= dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), 4)
+_SIGN_GRIP = 8
 
 
 @dataclass(frozen=True)

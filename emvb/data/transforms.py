@@ -12,6 +12,12 @@ from emvb.errors import InputError
 
 HIGHEST_DEGREE = 30
 
+
+def _comparison(test: np.ufunc) -> Callable[[Array, Array], Array]:
+    """1 where the test holds and 0 where it does not. An empty cell stays empty."""
+    return lambda left, right: np.where(np.isnan(left + right), np.nan, test(left, right))
+
+
 _UNARY: dict[str, Callable[[Array], Array]] = {
     "I": np.positive,
     "log": np.log,
@@ -31,6 +37,12 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "*": np.multiply,
     "/": np.divide,
     "^": np.power,
+    "<": _comparison(np.less),
+    "<=": _comparison(np.less_equal),
+    ">": _comparison(np.greater),
+    ">=": _comparison(np.greater_equal),
+    "==": _comparison(np.equal),
+    "!=": _comparison(np.not_equal),
 }
 #: These need constants from the training data.
 LEARNED = ("scale", "center", "poly")

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import emvb
 from emvb.data.design import Design
 from emvb.data.formula import parse
 from emvb.data.variables import read_new, read_training
@@ -169,3 +170,13 @@ def test_a_label_seen_only_in_incomplete_rows_gets_no_column():
 def test_bad_formulas_are_refused(text, message):
     with pytest.raises(InputError, match=message):
         learn(text)
+
+
+def test_a_comparison_is_an_indicator():
+    x = np.arange(20.0)
+    data = {"x": x, "y": np.sin(x) + 3 * (x >= 8), "late": 1.0 * (x >= 8)}
+    ours, plain = (
+        emvb.fit(emvb.Regression(formula), data, "least-squares").predict(data)
+        for formula in ("y ~ I(x - 1 >= 7)", "y ~ late")
+    )
+    np.testing.assert_allclose(ours, plain)
