@@ -14,7 +14,7 @@ from emvb.ppl.user.analysis import Analysis
 from emvb.ppl.user.coordinates import Coordinates, Function
 from emvb.ppl.user.scores import Theta
 from emvb.ppl.user.supports import Transformed
-from emvb.ppl.user.symmetry import Symmetry
+from emvb.ppl.user.symmetry import Swap, Symmetry
 from emvb.ppl.user.tape.program import expand
 from emvb.priors import Beliefs, Block, Point, Role
 from emvb.priors.block import COMPONENT_DIMS, batch_size, guesses
@@ -117,13 +117,31 @@ class Blocks(DescribedJoint):
         """Whether only the prior tells the components apart."""
         return len(self.classes) > 1 and self.k <= _RANKED and len(self.swappable(())) == 1
 
-    def canonical(self, beliefs: Beliefs) -> Beliefs:
+    @property
+    def _swap(self) -> Swap | None:
+        """The exchange of two components with no axis, if the objective is the same after it."""
         swap, has_prior = self.symmetry.swap, bool(self.named(Role.MODE))
-        if not swap or self.coordinates.held or (has_prior and not self.symmetry.prior_allows_swap):
+        is_broken = self.coordinates.held or (has_prior and not self.symmetry.prior_allows_swap)
+        return None if is_broken else swap
+
+    def _places(self, beliefs: Beliefs) -> Array:
+        """(batch, k) the mean of the data that each component explains, or else its size."""
+        assert self.analysis.exact
+        labels = self.analysis.labels[0]
+        chances = labels.chances(routing.posterior(self.analysis.exact, self.theta(beliefs)))
+        return labels.centres(chances) if labels.features.size else chances.sum(axis=2)
+
+    def canonical(self, beliefs: Beliefs) -> Beliefs:
+        if not (swap := self._swap):
+            return beliefs
+        is_reversed = np.diff(self._places(beliefs))[:, 0] < 0
+        return self.points(swap(self.theta(beliefs), is_reversed)) if is_reversed.any() else beliefs
+
+    def nearest(self, beliefs: Beliefs, pivot: Beliefs) -> Beliefs:
+        if not (swap := self._swap):
             return beliefs
         theta = self.theta(beliefs)
-        standard = swap(theta)
-        return beliefs if all(map(np.array_equal, theta, standard)) else self.points(standard)
+        return self.points(swap(theta, swap.is_nearer(theta, self.theta(pivot))))
 
     def order(self, beliefs: Beliefs) -> Array:
         """By the mean of the data that each explains, unless the prior says which is which."""
@@ -131,9 +149,7 @@ class Blocks(DescribedJoint):
         if self.is_ranked and not self.named(Role.MODE):
             return self.symmetry.likeliest_orders(self.theta(beliefs))
         if self.k > 1 and analysis.exact:
-            labels = analysis.labels[0]
-            chances = labels.chances(routing.posterior(analysis.exact, self.theta(beliefs)))
-            keys = labels.centres(chances) if labels.features.size else chances.sum(axis=2)
+            keys = self._places(beliefs)
             for members in self.classes:
                 orders[:, members] = members[np.argsort(keys[:, members], kind="stable")]
         return orders

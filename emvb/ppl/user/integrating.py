@@ -117,16 +117,20 @@ class Integration:
         return states[:, colours], own - math.log(len(states))
 
     @property
+    def combinations(self) -> int:
+        return math.prod(self._colours[1])
+
+    @property
     def settings(self) -> int:
         d = self.dimension
-        return math.prod(self._colours[1]) * (len(self.rule.nodes) ** d if self.rule else d + 1)
+        return self.combinations * (len(self.rule.nodes) ** d if self.rule else d + 1)
 
     @property
     def fits(self) -> bool:
         """Whether the arrays are small enough."""
-        held, combinations = self.settings * self.dimension, math.prod(self._colours[1])
+        held = self.settings * self.dimension
         return (
-            combinations <= _MOST_COMBINATIONS
+            self.combinations <= _MOST_COMBINATIONS
             and max(held * self.buckets.count, self.settings * self.structure.sites.count)
             <= _MOST_HELD
             and self.settings * self.scores.elements <= MOST_CELLS

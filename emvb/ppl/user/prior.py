@@ -26,6 +26,7 @@ from emvb.ppl.user.variables import Part, Variable
 
 #: Draws are put in order by rejection, if at least this share of them are in order.
 _LEAST_ORDERED = 1e-3
+_IMPROPER = ("flat", "half_flat")
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +114,8 @@ class Prior:
             name = self._potentials[0]
             return f"the Potential {name} is part of the prior and leaves its total mass unknown"
         for name in names:
+            if family_of(self.reading.source.model[name]) in _IMPROPER:
+                return f"the prior of {name} is flat and so improper"
             if held := sorted(self._parents(name) - set(names)):
                 return f"the prior of {name} depends on {held[0]}, which is held, not a constant"
         return next((mass for name in names if isinstance(mass := self._masses[name], str)), None)
@@ -138,8 +141,6 @@ class Prior:
     def _log_mass(self, name: str) -> float:
         source, support = self.reading.source, self._variables[name].support
         variable, links = source.model[name], links_of(source.transform(name))
-        if family_of(variable) in ("flat", "half_flat"):
-            raise _UnknownMassError(f"the prior of {name} is flat and so improper")
         names = [
             [each.name for each in own] for own in (links, links_of(default_transform(variable)))
         ]

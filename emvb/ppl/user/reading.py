@@ -179,11 +179,12 @@ def read(
     limits = iter(lower(source.valued([each for own in wanted.values() for each in own])))
     for rv in discrete:
         own, given = variables[rv.name], [next(limits) for _ in wanted.get(rv, ())]
+        listed = {each.node: each.states for each in variables.values()}
         if rv.name in states:
             found = domains.stated(rv.name, states[rv.name])
         elif own.value is not own.node:
             found = tuple(range(own.value.shape[-1]))
-        elif not (found := domains.declared(rv, given)):
+        elif not (found := domains.declared(rv, given, listed)):
             others = {each.node: each.initial for each in variables.values() if each is not own}
             found = domains.probed(rv.name, own.node, densities[rv.name], in_range, others)
         variables[rv.name] = replace(own, states=found)

@@ -33,6 +33,8 @@ def propose(structure: Structure) -> tuple[Route, Exact | None]:
     route, radices = elimination.route(structure.graph), structure.sites.radices
     if radices.all() and structure.widest > 1 and route.name == elimination.ENUMERATION:
         route = replace(route, name=VARIABLE_ELIMINATION)
+    if radices.any() and not radices.all() and structure.is_gaussian:
+        return _given_labels(structure, route)
     if not route.affordable:
         return route, None
     exact: Exact | None
@@ -44,9 +46,9 @@ def propose(structure: Structure) -> tuple[Route, Exact | None]:
         if structure.is_gaussian:
             size = f"{exact.dimension:,} coordinate(s)"
             reason = route.reason.partition("; they form a chain")[0]
-            name = route.name if radices.any() else elimination.CLOSED_FORM
             power = max(route.log10_operations, math.log10(exact.dimension**3 / 5))
-            route = Route(name, power, f"blocks of up to {size}", reason, route.linear)
+            formula = f"blocks of up to {size}"
+            route = Route(elimination.CLOSED_FORM, power, formula, reason, route.linear)
             obstacle = f"a PyMC model's are solved as dense blocks, and one has {size}"
         else:
             exact = replace(exact, rule=ladder(exact.dimension)[0])
@@ -54,6 +56,21 @@ def propose(structure: Structure) -> tuple[Route, Exact | None]:
     if exact is None:
         return closed(route, obstacle), None
     return route, exact
+
+
+def _given_labels(structure: Structure, route: Route) -> tuple[Route, Integration | None]:
+    """Blocks that are Gaussian at each combination of their labels, so that no grid is needed."""
+    exact, (first, *others) = Integration(structure), structure.graph.variables
+    labels = " and ".join(each.name for each in others)
+    reason = f"given θ and the {labels}, every factor is Gaussian in the {first.name}"
+    if not exact.fits:
+        obstacle = f"the blocks, at each combination of their {labels}, are too large to list"
+        return closed(replace(route, reason=reason), obstacle), None
+    size = f"{exact.combinations:,} × blocks of up to {exact.dimension:,} coordinate(s)"
+    reason += f", so each block is a mixture of up to {exact.combinations:,} Gaussians"
+    return replace(
+        route, name=elimination.ENUMERATION, formula=size, reason=reason, open=True
+    ), exact
 
 
 def costed(route: Route, exact: Exact, theta: Theta) -> Route:
@@ -73,7 +90,7 @@ def work(exact: Exact, theta: Theta) -> float:
     scores, each = exact.scores, one_pass(exact.structure, theta)
     if isinstance(exact, Integration):
         d, iterations = exact.dimension, 5 if exact.rule else 1
-        algebra = exact.buckets.count * (100 + d**3 / 5)
+        algebra = exact.combinations * exact.buckets.count * (100 + d**3 / 5)
         return exact.settings * each + iterations * (3 * (d + 1) * each + algebra)
     if scores.built_in:
         each = 0.7 * scores.program.cells(scores.program.run(*theta)) / exact.settings

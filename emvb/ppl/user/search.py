@@ -90,7 +90,8 @@ def degeneracies(
     if (is_far := np.abs(gaps) > _RUN_OFF).any() and not prior.walls:
         functions = [prior, partial(routing.likelihood, exact)] if exact else [prior]
         slopes = [coordinates.objective(*functions[:count])(u, runs)[1] for count in (1, 2)]
-        is_rising = ~(np.sign(gaps) * slopes < 1e-3).any(axis=0)
+        # So near the edge a slope may overflow, and then it says nothing.
+        is_rising = ~((np.sign(gaps) * slopes < 1e-3) & np.isfinite(slopes)).any(axis=0)
         is_funnel = (sharpness(analysis.newton, prior) > COLLAPSED / 4).any(axis=1, keepdims=True)
         findings[_NO_MODE] = is_far & (is_rising | is_funnel)
     sizes = [support.size for support in coordinates.supports]

@@ -1,13 +1,14 @@
 """The values that a discrete latent variable can take."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from emvb.arrays import Array
 from emvb.errors import InputError
-from emvb.ppl.user.tape.program import Node, Program
+from emvb.ppl.user.tape.program import Node, Program, ancestry
 
 #: The most states of one scalar, and how far from 0 those of a custom distribution are sought.
 MOST_STATES, _WINDOW = 100_000, 256
@@ -43,16 +44,36 @@ def limiting(variable: Any) -> list[Any]:
     return [variable.owner.op.dist_params(variable.owner)[index] for index in indices]
 
 
-def declared(variable: Any, limits: Sequence[Node]) -> tuple[int, ...]:
-    """The states that one of PyMC's own distributions has, or none for any other."""
+def _values(limit: Node, known: Mapping[Node, Sequence[int]]) -> Array | None:
+    """All that a limit can be, if it depends on no more than a few scalars with `known` states."""
+    if limit.value is not None:
+        return limit.array
+    parents = [node for node in ancestry([limit]) if not node.step and node.value is None]
+    if not all(known.get(node) and node.size == 1 for node in parents):
+        return None
+    if math.prod(len(known[node]) for node in parents) * limit.size > 10 * MOST_STATES:
+        return None
+    grids = np.meshgrid(*(known[node] for node in parents))
+    inputs = (x.reshape(1, -1, *node.shape) for x, node in zip(grids, parents, strict=True))
+    return Program(parents, [limit])(*inputs)[0]
+
+
+def declared(
+    variable: Any, limits: Sequence[Node], known: Mapping[Node, Sequence[int]]
+) -> tuple[int, ...]:
+    """The states that one of PyMC's own distributions has, or none for any other.
+
+    `known` has those of the variables before it.
+    """
     if not limits:
         return (0, 1) if family_of(variable) == "bernoulli" else ()
     if family_of(variable) == "categorical":
         return tuple(range(limits[0].shape[-1]))
-    if any(limit.value is None for limit in limits):
+    ends = [values for limit in limits if (values := _values(limit, known)) is not None]
+    if len(ends) < len(limits):
         remedy = _REMEDY.format(name=variable.name)
         raise InputError(f"the values of {variable.name} depend on another variable; {remedy}")
-    low, high = int(limits[0].array.min()) if limits[1:] else 0, int(limits[-1].array.max())
+    low, high = int(ends[0].min()) if ends[1:] else 0, int(ends[-1].max())
     if high - low >= MOST_STATES:
         raise InputError(f"{variable.name} has more than {MOST_STATES:,} possible values")
     return tuple(range(low, high + 1))

@@ -45,23 +45,31 @@ def relabelled(theta: Theta, axes: Axes, order: Array) -> list[Array]:
 
 
 class Swap(NamedTuple):
-    """An exchange of two components that takes each entry of θ from another, or from 1 less that.
+    """An exchange of two components that takes each entry of θ from another, or 1 less that.
 
     Attributes:
-        direction: The way from the other copy of an optimum to the standard one.
+        variances: For each entry, about what one row leaves of it. They set the distance.
     """
 
     sources: Array
     complements: Array
-    direction: Array
+    variances: Array
 
-    def __call__(self, theta: Theta, always: bool = False) -> list[Array]:
-        """The standard copy of each point; or the other of the two, if `always`."""
+    def __call__(self, theta: Theta, chosen: Array | bool = True) -> list[Array]:
+        """The points, with the other copy in place of those `chosen`."""
         values = _entries(theta)
-        other = np.where(self.complements, 1 - values[:, self.sources], values[:, self.sources])
-        chosen = np.where(always | ((other - values) @ self.direction > 0)[:, None], other, values)
-        pieces = np.split(chosen, np.cumsum([each[0].size for each in theta])[:-1], axis=1)
+        values = np.where(np.reshape(chosen, (-1, 1)), self._other(values), values)
+        pieces = np.split(values, np.cumsum([each[0].size for each in theta])[:-1], axis=1)
         return [piece.reshape(each.shape) for piece, each in zip(pieces, theta, strict=True)]
+
+    def _other(self, values: Array) -> Array:
+        return np.where(self.complements, 1 - values[:, self.sources], values[:, self.sources])
+
+    def is_nearer(self, theta: Theta, pivot: Theta) -> Array:
+        """For each point, whether its other copy is nearer to a pivot."""
+        values, centre = _entries(theta), _entries(pivot)
+        direction = (centre - self._other(centre))[0] / self.variances
+        return (self._other(values) - values) @ direction > 0
 
 
 def _entries(theta: Theta) -> Array:
@@ -161,17 +169,17 @@ class Symmetry:
         gaps = np.abs(other[:, None] - np.append(values, 1 - values))
         gaps[np.diag_indices(len(values))] -= 1e-9 * np.abs(values)
         complements, sources = np.divmod(gaps.argmin(axis=1), len(values))
-        direction = (values - other) / (values**2 + other**2 + 1e-300)
-        swap = Swap(sources, complements == 1, direction)
+        variances = _entries(analysis.coordinates.theta(analysis.nearby(64, 1.0, rng))).var(axis=0)
+        swap = Swap(sources, complements == 1, variances + variances[sources] + 1e-300)
         is_match = (sources[sources] == np.arange(len(values))).all() and (
             gaps.min(axis=1) <= 1e-5 * np.abs(other)
         ).all()
-        theta = swap(self.generic, always=True)
+        theta = swap(self.generic)
         supports = zip(analysis.coordinates.supports, theta, strict=True)
         is_inside = is_match and all(support.contains(x[:, 0]) for support, x in supports)
         return swap if is_inside and unchanged(self.likelihood, self.generic, [theta])[0] else None
 
     @cached_property
     def prior_allows_swap(self) -> bool:
-        other = self.swap(self.generic, always=True) if self.swap else None
+        other = self.swap(self.generic) if self.swap else None
         return bool(other and unchanged(self.prior, self.generic, [other])[0])

@@ -1,5 +1,6 @@
 """What each method makes of the user's prior, and the evidence under it."""
 
+import warnings
 from itertools import product
 
 import numpy as np
@@ -229,3 +230,30 @@ def test_a_prior_with_no_mode_is_named_and_advi_still_starts():
     with pytest.warns(emvb.EmvbWarning, match="does not depend on mu and tau"):
         emvb.fit(model)
     assert -36 < emvb.fit(model, method="advi").elbo < -31.311
+
+
+def test_a_run_to_where_the_prior_is_infinite_is_not_taken_for_the_mode():
+    velocities = emvb.datasets.load("galaxies")["velocity"].to_numpy()
+    with pm.Model() as model:
+        order = pm.distributions.transforms.ordered
+        mu = pm.Normal("mu", 0, 1e5, shape=3, transform=order, initval=[-1, 0, 1])
+        tau = pm.Gamma("tau", 0.01, 0.01, shape=3)
+        pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), mu, tau=tau, observed=velocities)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", emvb.EmvbWarning)
+        fit = emvb.fit(emvb.from_pymc(model), method="map")
+    assert fit.parameters["tau"].min() > 0.01
+
+
+@pytest.mark.parametrize("origin", [0, 1000])
+def test_components_with_no_axis_are_ordered_and_their_draws_kept_together(origin):
+    y = origin + np.concatenate([Y, [-2.0, -2.6, -2.2]])
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=len(y))
+        mean = pt.where(z, pm.Normal("high", origin, 10), pm.Normal("low", origin, 10))
+        pm.Normal("y", mean, 0.5, observed=y)
+    model = emvb.from_pymc(model, "z")
+    for method in ("em", "advi"):
+        found = emvb.fit(model, method=method).parameters
+        assert found["low"] == pytest.approx(y[y < origin].mean(), abs=0.05)
+        assert found["high"] == pytest.approx(y[y > origin].mean(), abs=0.05)

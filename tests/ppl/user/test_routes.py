@@ -380,3 +380,19 @@ def test_plain_iterations_climb(make, method):
     assert fit.iterations == 8
     assert np.diff(fit.history[:, 1]).min() > -1e-8 < np.ptp(fit.history[:, 1])
     assert all(step.KL > -1e-8 for step in fit.trace or ())
+
+
+def test_weights_that_are_gaussian_given_their_indicators_need_no_grid():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20, 5))
+    y = 2 * x[:, 0] + rng.normal(size=20)
+    with pm.Model() as model:
+        weights = pm.Bernoulli("used", 0.5, shape=5) * pm.Normal("slab", 0, 2, shape=5)
+        pm.Normal("y", x @ weights, pm.HalfNormal("sd"), observed=y)
+    model = emvb.from_pymc(model, ["used", "slab"])
+    assert "mixture of up to 32 Gaussians" in emvb.explain(model).latent.reason
+    fit, subsets = emvb.fit(model), np.indices([2] * 5).reshape(5, -1).T
+    noise = fit.parameters["sd"] ** 2 * np.eye(20)
+    each = [stats.multivariate_normal.pdf(y, cov=4 * (x * own) @ x.T + noise) for own in subsets]
+    assert fit.log_likelihood == pytest.approx(np.log(np.mean(each)))
+    np.testing.assert_allclose(fit.parameters["used"], np.average(subsets, 0, each), atol=1e-6)

@@ -213,3 +213,16 @@ def test_the_report(make, title, tmp_path):
     assert 0 < comparison.evidence.log_evidence - comparison.fits["advi"].elbo + 0.02 < 0.5
     comparison.save_report(tmp_path)
     assert title in (tmp_path / "index.html").read_text("utf-8")
+
+
+def test_a_second_change_point_may_start_from_the_first():
+    y, t = np.array([1, 0, 2, 9, 7, 8, 3, 4]), np.arange(8)
+    with pm.Model() as model:
+        first = pm.DiscreteUniform("first", 0, 6)
+        second = pm.DiscreteUniform("second", first + 1, 7)
+        rates = pm.HalfFlat("rates", shape=3)
+        pm.Poisson("y", rates[1 * (first <= t) + (second <= t)], observed=y)
+    fit = emvb.fit(emvb.from_pymc(model, ["first", "second"]))
+    a, b = np.triu_indices(8, 1)
+    each = stats.poisson.pmf(y, fit.parameters["rates"][1 * (a[:, None] <= t) + (b[:, None] <= t)])
+    assert fit.log_likelihood == pytest.approx(np.log(each.prod(axis=1) @ (1 / (7 * (7 - a)))))
