@@ -57,7 +57,7 @@ def against(fit: "Record", problem: Problem, maximum: Beliefs, work: float) -> B
     maximum = joint.nearest(maximum, fit.beliefs)
     maximum = permuted(joint.blocks, maximum, Matcher(density.sweep, fit.beliefs).orders(maximum))
     exact = {name: value[0, ...] for name, value in joint.report(maximum).items()}
-    cheap = 2 * joint.size * (density.sweep.work + joint.size**2) <= work
+    cheap = 0 < 2 * joint.size * (density.sweep.work + joint.size**2) <= work
     return Bias(
         kl=None if fit.elbo is None else own - fit.elbo,
         shortfall=float(density.sweep.log_likelihood(maximum)[0]) - own,
