@@ -47,7 +47,7 @@ def _usable(problem: Problem, method: str, options: Options) -> Fit | None:
 
 def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     """A Gaussian at the mode in free coordinates, counted once for each distinct relabelling."""
-    if density.joint.redundant:
+    if density.joint.redundant or not density.size:
         return []
     if (4 * density.size + 50) * density.sweep.work > _LAPLACE_WORK or density.size > 1000:
         return []

@@ -240,7 +240,8 @@ class Fit(Record):
         """One row for each parameter, named by component and column, with its uncertainty."""
         import pandas as pd
 
-        return pd.DataFrame([entry._asdict() for entry in display.entries(self)]).set_index("name")
+        entries = list(display.entries(self))
+        return pd.DataFrame(entries, columns=display.Entry._fields).set_index("name")
 
     def to_datatree(self) -> "xr.DataTree":
         """The fit for ArviZ. Its `posterior` group holds draws, or the one point estimate."""
