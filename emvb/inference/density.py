@@ -11,8 +11,9 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.inference.em import Ascent
 from emvb.inference.sweep import Sweep
-from emvb.priors import Beliefs, MatrixNormal, Point, Role, ScaledNormal
+from emvb.priors import Beliefs, Point, Role
 from emvb.priors.block import batch_size, guesses, parents_first, permuted
+from emvb.priors.hierarchical import Child
 from emvb.priors.supports import flatten
 from emvb.protocols import EXACT_Q, Q
 
@@ -117,7 +118,7 @@ class Density:
         units = self.joint.units(points)
         for name, slot in self.slots.items():
             block = self.blocks[name]
-            scaled = isinstance(block.prior, ScaledNormal | MatrixNormal)
+            scaled = block.parent and not isinstance(block.prior, Child)
             unit = (
                 np.sqrt(block.column_variances(points)) if scaled else units.get(name, block.unit)
             )
