@@ -125,7 +125,9 @@ def test_compare_writes_a_report_in_which_no_bound_passes_the_evidence(name, tmp
         for fit in comparison.fits.values():
             if fit.objective.target == truth.target:
                 assert fit.elbo < truth.log_evidence + 4 * (truth.log_evidence_se + fit.elbo_se)
-    assert "<svg" in comparison.save_report(tmp_path).read_text("utf-8")
+    page = comparison.save_report(tmp_path).read_text("utf-8")
+    assert ('id="fit"' in page) == (name not in ("Mixture", "HMM"))
+    assert ('id="e-steps"' in page) == ("vem" in comparison.fits and name in SUMMABLE)
 
 
 @pytest.mark.parametrize("name", NAMES)

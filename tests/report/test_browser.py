@@ -64,7 +64,7 @@ def test_the_landing_page_gives_both_verdicts_and_leads_to_the_reports(visit, de
 def test_every_section_and_plot_is_visible(visit, demo, width):
     page = visit(demo[0] / "faithful" / "index.html", width)
     assert page.locator("section").first.get_attribute("id") == "verdict"
-    for anchor in {anchor for anchor, _, _ in SECTIONS} - {"states"}:
+    for anchor in {anchor for anchor, _, _ in SECTIONS} - {"states", "fit", "e-steps"}:
         assert page.locator(f"section#{anchor}").is_visible()
     widths = page.eval_on_selector_all(".panels svg", "all => all.map(svg => svg.clientWidth)")
     assert len(widths) >= 10
