@@ -81,11 +81,6 @@ def _(prior: priors.GivenPrecisions, name: str, block: Block, parent: Any) -> An
 
 
 @_variable.register
-def _(prior: priors.GivenCovariance, name: str, block: Block, parent: Any) -> Any:
-    return _normal(name, block, prior.mean, parent[0])
-
-
-@_variable.register
 def _(prior: priors.WarpedNormal, name: str, block: Block, parent: Any) -> Any:
     kinds = {Positive: pm.LogNormal, UnitInterval: pm.LogitNormal}
     return kinds.get(type(prior.support), pm.Normal)(name, prior.centre, prior.sd, dims=block.dims)

@@ -4,7 +4,7 @@ from emvb.priors.block import Beliefs, Block, Role
 from emvb.priors.dirichlet import Beta, Dirichlet
 from emvb.priors.distribution import IMPOSSIBLE, Curve, Distribution, Moments, Point
 from emvb.priors.gamma import Gamma, InverseGamma
-from emvb.priors.hierarchical import GivenCovariance, GivenPrecisions
+from emvb.priors.hierarchical import GivenPrecisions
 from emvb.priors.matrix_normal import MatrixNormal
 from emvb.priors.normal import Normal, ScaledNormal, WarpedNormal
 from emvb.priors.wishart import InverseWishart
@@ -18,7 +18,6 @@ __all__ = [
     "Dirichlet",
     "Distribution",
     "Gamma",
-    "GivenCovariance",
     "GivenPrecisions",
     "InverseGamma",
     "InverseWishart",

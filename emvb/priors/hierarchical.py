@@ -68,10 +68,3 @@ class GivenPrecisions(Child):
             for each in (parent.mean, parent.mean_log)
         )
         return means[..., None, None], logs.sum(axis=1)
-
-
-class GivenCovariance(Child):
-    """The parent is their d × d covariance matrix."""
-
-    def _spread(self, parent: Any, d: int) -> tuple[Array, Array]:
-        return parent.precision.reshape(-1, 1, d, d), -parent.whitened[1].reshape(-1)
