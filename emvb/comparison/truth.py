@@ -38,7 +38,7 @@ def measure_all(
         return Truth(None, {}, [])
     groups: dict[str, list[Fit]] = {}
     for fit in usable.values():
-        if fit.elbo is not None and METHODS[fit.method].is_bayesian:
+        if fit.elbo is not None and METHODS[fit.method].is_bayesian and fit.joint.size:
             groups.setdefault(str(fit.objective.target), []).append(fit)
     found, diagnoses, notes = dict[str, Evidence](), dict[str, Diagnosis](), list[str]()
     for target in steps(list(groups) or [EVIDENCE], "Evidence", progress, str):
