@@ -56,6 +56,9 @@ class Statistics:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class UserJoint(Blocks):
     many_rows: ClassVar[int] = 500
+    remedy: ClassVar[str] = (
+        "Try a posterior (advi, nuts), priors that keep θ off its edges, or another `initval`"
+    )
 
     # The E-step.
 
@@ -76,7 +79,14 @@ class UserJoint(Blocks):
         return passes * (analysis.one_pass + 10 * analysis.sites.count)
 
     def work(self, data: Data, q: Q = EXACT_Q) -> float:
-        return self.analysis.route.operations if q.family == EXACT else self._approximate_work(q)
+        if q.family == EXACT:
+            return self.analysis.route.operations
+        return self._approximate_work(q) + (self._refit_work(q.draws) if q.family == DRAWS else 0)
+
+    def _refit_work(self, draws: int) -> float:
+        """The M-step's, which mcem's budget must count: every gradient goes over all the draws."""
+        gradients = 2 * (int(self.analysis.pilot.newton.cells[1].max(initial=0)) + 3)
+        return gradients * 3 * max(draws, CHAINS) * self.analysis.one_pass
 
     @property
     def scratch(self) -> int:
@@ -104,6 +114,8 @@ class UserJoint(Blocks):
         else:
             bound, found = self._infer(theta, q, shard)
             qs, whole = (lambda: [found]), (lambda: found)  # type: ignore[assignment]
+        # A few draws are enough for an M-step, but would be a rough answer for each z.
+        kept = partial(routing.posteriors, exact, theta) if exact and q.family == DRAWS else qs
         power, counts = float(shard.frequencies[0]), None
         if self.k > 1:
             counts = np.concatenate(list(map(analysis.labels[0].counts, qs())))
@@ -111,7 +123,7 @@ class UserJoint(Blocks):
             power * reveal(bound),
             lambda: Statistics(whole(), beliefs, power),
             counts=counts,
-            latents=lambda: analysis.summaries.pooled(qs()),
+            latents=lambda: analysis.summaries.pooled(kept()),
         )
 
     def _infer(self, theta: Theta, q: Q, shard: Shard) -> tuple[Array, Expected]:

@@ -62,10 +62,6 @@ class UserModel(Described):
     def arguments(cls) -> list[str]:
         return Described.arguments()
 
-    @property
-    def pymc_model(self) -> pm.Model:
-        return self.analyses.plain.analysis.reading.source.model
-
     def read(self, source: Any, columns: Sequence[str] | None = None, **roles: Any) -> Data:
         given = {"data": source, "columns": columns, **roles}
         if unwanted := [name for name, value in given.items() if value is not None]:

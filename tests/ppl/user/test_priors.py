@@ -257,3 +257,9 @@ def test_components_with_no_axis_are_ordered_and_their_draws_kept_together(origi
         found = emvb.fit(model, method=method).parameters
         assert found["low"] == pytest.approx(y[y < origin].mean(), abs=0.05)
         assert found["high"] == pytest.approx(y[y > origin].mean(), abs=0.05)
+
+
+def test_a_flat_prior_is_named_though_others_come_before_it():
+    model = emvb.from_pymc(location(lambda: pm.Uniform("shift", -1, 1) + pm.Flat("mu")))
+    with pytest.raises(InputError, match="the prior of mu is flat"):
+        emvb.evidence(model)

@@ -108,7 +108,12 @@ def test_a_model_with_nothing_but_latent_variables():
     model, each = emvb.from_pymc(model, "z"), [[0.7], [0.3]] * stats.norm.pdf(y, [[0], [1]])
     assert emvb.explain(model).posterior.tractable
     np.testing.assert_allclose(emvb.fit(model).parameters["z"], each[1] / each.sum(0))
-    assert emvb.evidence(model).log_evidence == pytest.approx(np.log(each.sum(0)).sum())
+    np.testing.assert_allclose(
+        emvb.fit(model, method="mcem").parameters["z"], each[1] / each.sum(0)
+    )
+    for evidence in (emvb.evidence(model), emvb.compare(model).evidence):
+        assert evidence.log_evidence == pytest.approx(np.log(each.sum(0)).sum())
+    assert emvb.fit(model).summary().empty
 
 
 def test_stated_states_truncate_a_count():
