@@ -42,7 +42,7 @@ class Estimate:
         if shown and not style:
             digits = max(0, -math.floor(math.log10(self.se / 2.5)))
             style = f",.{digits}f" if digits <= 7 and abs(self.value) < 1e9 else ".3g"
-        style = f"z{style or '.4g'}"
+        style = f"z{style or ('.4g' if abs(self.value) < 100 else ',.6g')}"
         text = "–" if math.isnan(self.value) else f"{self.value:{style}}".replace("-", "−")
         if shown:
             # An error too small for the format reads as 1 in the last place, never as 0.

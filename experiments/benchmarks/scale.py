@@ -1,5 +1,6 @@
 """Memory, threads, and whole commands from a cold start."""
 
+import json
 import os
 import resource
 import subprocess
@@ -10,17 +11,18 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from common import gaussian_mixture, seconds, table, textbook
+from pyarrow import parquet
 
 import emvb
 
 EMVB = Path(sys.executable).with_name("emvb")
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e3
-    )
+def peak_megabytes(usage=None):
+    usage = usage or resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def memory():
@@ -34,6 +36,23 @@ def memory():
     for method in ("em", "vb"):
         fit = emvb.fit(model, x, method)
         yield [method, f"{fit.timings.fit:.1f}", f"{peak_megabytes() - before:.0f}"]
+
+
+def streaming():
+    """A default fit of a Parquet file, as a process of its own."""
+    rng, names = np.random.default_rng(0), list("abcd")
+    centres, schema = 3 * rng.normal(size=(5, 4)), pa.schema([(n, pa.float64()) for n in names])
+    with tempfile.TemporaryDirectory() as folder:
+        with parquet.ParquetWriter(path := Path(folder, "rows.parquet"), schema) as writer:
+            for _ in range(100):
+                rows = centres[rng.integers(5, size=500_000)] + rng.normal(size=(500_000, 4))
+                writer.write_table(pa.table(list(rows.T), names))
+        start = time.perf_counter()
+        command = [EMVB, "fit", path, "-k", "5", "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+            status = json.load(child.stdout)["status"]
+            usage = os.wait4(child.pid, 0)[2]
+        yield [status, f"{time.perf_counter() - start:.0f}", f"{peak_megabytes(usage):.0f}"]
 
 
 def threads():
@@ -66,6 +85,7 @@ def commands():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", emvb.EmvbWarning)
+    table("50 million rows by 4 columns, k = 5", ["status", "seconds", "peak MB"], streaming())
     table(
         "10 million rows by 2 columns, k = 3", ["method", "seconds", "MB beyond the data"], memory()
     )
