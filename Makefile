@@ -44,8 +44,10 @@ $(BIN)/python: | $(UV)
 
 .venv/run.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
+	$(BIN)/python -m compileall -q emvb
 	touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e ".[dev]"
+	$(BIN)/python -m compileall -q emvb
 	touch $@

@@ -1,3 +1,3 @@
-from emvb.cli import main
+from emvb.cli import process
 
-main()
+process()

@@ -51,8 +51,9 @@ def fit(
     require_keywords(options, [field.name for field in fields(Options)])
     settings = Options(**options)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
-    problem = Problem.of(model, data, threads, stream=True, **roles)
-    result = solve(problem, method, settings)
+    with numerics():
+        problem = Problem.of(model, data, threads, stream=True, **roles)
+        result = solve(problem, method, settings)
     if settings.checkpoint is not None:
         result.save(settings.checkpoint)
     for note in result.notes:

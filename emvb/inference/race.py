@@ -10,7 +10,7 @@ from emvb.inference.states import States
 AGREEMENT = 0.01
 
 _TRIAL_ITERATIONS = 6
-_QUORUM = 15
+_QUORUM = 13
 
 
 def race(states: States, starts: Array, stopping: Stopping, bar: float = -np.inf) -> Runs:
@@ -33,6 +33,8 @@ def standings(runs: Runs) -> Array:
 
 def _hopeful(runs: Runs, bar: float) -> Array:
     """The unfinished runs on trial, near enough to the lead, or gaining fast enough to reach it."""
+    if runs.iterations.max() < _TRIAL_ITERATIONS:
+        return np.flatnonzero(runs.status == RUNNING)
     standing = standings(runs)
     # A run that leads a converged one only by its last digits does not count as ahead of it.
     standing += _tie(standing) * (runs.status == CONVERGED)

@@ -27,7 +27,8 @@ from emvb.priors.distribution import weigh
 from emvb.priors.part import Setting
 from emvb.protocols import DRAWS, EXACT_Q, Local, Q, Shard, Span
 
-RESTARTS = 30
+#: Two components leave far fewer optima than more do.
+RESTARTS, RESTARTS_FOR_TWO = 30, 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class LabelJoint(Joint):
 
     @property
     def restarts(self) -> int:
-        return RESTARTS if self.k > 1 else 1
+        return {1: 1, 2: RESTARTS_FOR_TWO}.get(self.k, RESTARTS)
 
     def graph(self, data: Data) -> Graph:
         rows = min(len(data), SKETCHED)

@@ -1,5 +1,6 @@
 """What the benchmarks share: simulated data, timing and Markdown tables."""
 
+import os
 import time
 import warnings
 
@@ -10,8 +11,9 @@ import emvb
 
 
 def one_thread():
-    """Hold BLAS and OpenMP to one thread, and silence the warnings that cut-short fits give."""
+    """Hold emvb, BLAS and OpenMP to one thread, and silence the warnings of cut-short fits."""
     warnings.simplefilter("ignore")
+    os.environ["OMP_NUM_THREADS"] = "1"
     return threadpool_limits(1)
 
 

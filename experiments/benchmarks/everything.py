@@ -146,6 +146,9 @@ def beside_peers(folder):
     faithful, pair = emvb.datasets.load("faithful"), emvb.Mixture(emvb.Gaussian(), 2)
     jobs = partial(ten_starts, 2, faithful), partial(emvb.fit, pair, faithful)
     yield row("Old Faithful, in Python", "scikit-learn, `n_init=10`", *jobs, 20)
+    rows = faithful.to_numpy()
+    jobs = partial(ten_starts, 2, rows), partial(emvb.fit, pair, rows)
+    yield row("The same, from an array", "scikit-learn, `n_init=10`", *jobs, 20)
     path = emvb.datasets.path("faithful")
     jobs = (
         partial(process, sys.executable, "-c", SCRIPT, path),
