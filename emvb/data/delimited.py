@@ -32,18 +32,6 @@ _CHARACTERS_A_CELL, _FOOTER_CHARACTERS = 8, 500
 type Blocks = Callable[[], Iterator[str]]
 
 
-def read_delimited(
-    open_text: Callable[[], TextIO],
-    delimiter: str | None,
-    decimal: str | None,
-    header: bool | None,
-    skip: int | None,
-    na: Collection[str],
-) -> Table:
-    """The table in a text that can be opened repeatedly. The options are `read_table`'s."""
-    return next(delimited_parts(open_text, delimiter, decimal, header, skip, na, None))
-
-
 def delimited_parts(
     open_text: Callable[[], TextIO],
     delimiter: str | None,
@@ -53,7 +41,10 @@ def delimited_parts(
     na: Collection[str],
     cells: int | None,
 ) -> Iterator[Table]:
-    """The same table in parts of about so many cells, or else whole."""
+    """The table in a text that can be opened repeatedly, whole or in parts of about so many cells.
+
+    The other options are `read_table`'s.
+    """
     with open_text() as stream:
         layout = find_layout(stream, delimiter, decimal, header, skip)
     body = Body(open_text, layout, na)

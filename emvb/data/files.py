@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from emvb.data.columns import Table, listing, suggestion
-from emvb.data.delimited import delimited_parts, read_delimited
+from emvb.data.delimited import delimited_parts
 from emvb.data.memory import TOO_LARGE, require_room
 from emvb.errors import InputError
 
@@ -87,7 +87,11 @@ def read_parts(
         elif suffix in WORKBOOKS:
             _refuse("a workbook", delimiter=delimiter, encoding=encoding)
             text, notes = _sheet_as_text(file, sheet, decimal)
-            table = read_delimited(partial(io.StringIO, text), "\t", decimal, header, skip, missing)
+            table = next(
+                delimited_parts(
+                    partial(io.StringIO, text), "\t", decimal, header, skip, missing, None
+                )
+            )
             yield replace(table, notes=(*notes, *table.notes))
         else:
             _refuse("a text file", sheet=sheet)
