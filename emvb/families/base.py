@@ -191,7 +191,8 @@ class Family(Part):
         """Rows as points (dimensions, rows), free of units, for starts to cluster."""
         centred = self.transform(cells, self.profile.columns) - self.profile.mean[:, None]
         sd = np.sqrt(self.profile.variance)
-        return np.nan_to_num(centred / np.where(sd > 0, sd, 1)[:, None])
+        centred[np.isnan(centred)] = 0
+        return centred / np.where(sd > 0, sd, 1)[:, None]
 
     def redraw(self, values: Parameters, labels: Array, rows: Array, rng: Rng) -> Array:
         """Like `sample`, but keeping what the family conditions on in `rows` (rows, columns)."""

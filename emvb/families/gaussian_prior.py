@@ -117,16 +117,14 @@ def refuse_dependent_columns(data: Data, standardise: Callable[[Array], Array]) 
     # Full rank on a sample settles it. Only a suspect sample costs a pass over all the rows.
     sample = data.cells(slice(None, None, max(1, len(data) // (500 + 10 * d))))
     for pieces in ([sample], (cells for _, cells, _ in data.chunks())):
-        gram = np.zeros((d + 1, d + 1))
+        complete, sums, gram = 0, np.zeros(d), np.zeros((d, d))
         for cells in pieces:
-            points = standardise(cells)[:, ~np.isnan(cells).any(axis=0)]
-            points = np.vstack([points, np.ones(points.shape[1])])
+            points = standardise(cells[:, ~np.isnan(cells).any(axis=0)] if data.missing else cells)
+            complete, sums = complete + points.shape[1], sums + points.sum(axis=1)
             gram += points @ points.T
-        complete = gram[d, d]
         if complete <= d + 1 and data.missing:
             return
-        sums = gram[d, :d]
-        values, vectors = np.linalg.eigh(gram[:d, :d] - outer(sums, sums) / complete)
+        values, vectors = np.linalg.eigh(gram - outer(sums, sums) / complete)
         if values[0] > 1e-13 * values[-1]:
             return
     involved = [

@@ -10,7 +10,8 @@ from emvb.fitting.options import Options
 from emvb.inference import monte_carlo
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
-from emvb.inference.search import Optimum
+from emvb.inference.optimum import Optimum
+from emvb.inference.search import ROUGH
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
 from emvb.joint import Joint
@@ -39,7 +40,7 @@ def climb(problem: Problem, ascent: Ascent, stopping: Stopping, options: Options
         start = states.unpack(Starts.of(states, rng).fresh(1))
         if guides and options.restarts != 1:
             guide = ascent_for(problem, METHODS[guides[0]])
-            found = find_optimum(guide, Stopping(200, 1e-2), options)
+            found = find_optimum(guide, ROUGH, options)
             if found.status in (CONVERGED, MAX_ITER):
                 start = _blurred(joint, found.beliefs, start)
     tol = TOL * max(1, joint.size / 10) if options.tol is None else options.tol

@@ -9,8 +9,9 @@ from emvb.errors import InputError
 from emvb.fitting.options import Options
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
+from emvb.inference.optimum import Optimum
 from emvb.inference.race import AGREEMENT
-from emvb.inference.search import Optimum, climb, search
+from emvb.inference.search import climb, search
 from emvb.inference.states import States
 from emvb.methods import METHODS, Method, family_of
 from emvb.priors import Beliefs, Point, Role

@@ -12,7 +12,7 @@ from emvb.fitting.options import Options
 from emvb.inference import online
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
-from emvb.inference.search import Optimum
+from emvb.inference.optimum import Optimum
 from emvb.inference.sweep import numerics
 from emvb.inference.watch import Watch
 from emvb.methods import Method, family_of, target_of

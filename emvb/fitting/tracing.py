@@ -9,7 +9,7 @@ import numpy as np
 from emvb.errors import InputError
 from emvb.inference.em import Ascent
 from emvb.inference.loop import RUNNING, Runs, Stopping
-from emvb.inference.search import Optimum
+from emvb.inference.optimum import Optimum
 from emvb.inference.states import States
 from emvb.methods import Method
 from emvb.priors import Beliefs

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.data import Data
 from emvb.inference.sweep import Sweep
 from emvb.priors import Beliefs
 from emvb.protocols import EXACT_Q, Q, Shard
@@ -46,6 +47,10 @@ class Ascent:
     def work(self) -> float:
         """Roughly the nanoseconds that one E-step takes."""
         return self.sweep.work_under(self.q)
+
+    def on(self, rows: Data) -> "Ascent":
+        """The same steps on other rows."""
+        return Ascent(Sweep(self.sweep.joint, rows, self.sweep.threads), self.q)
 
     def e_step(self, beliefs: Beliefs, memory: Array | None = None) -> Expectation:
         """q(z) ∝ exp E[ln p(x, z | θ)]. F is then its log normaliser, less the penalties."""

@@ -11,7 +11,6 @@ from emvb.errors import InputError, require_count
 from emvb.inference.acceleration import Extrapolator
 from emvb.inference.states import States
 from emvb.inference.watch import Watch
-from emvb.joint import Joint
 from emvb.protocols import EXACT
 
 RUNNING, CONVERGED, MAX_ITER, DEGENERATE, FAILED = (
@@ -72,7 +71,7 @@ class Runs:
     def __init__(self, states: States, starts: Array, stopping: Stopping) -> None:
         self.states, self.stopping, self.starts = states, stopping, starts
         self.state = starts.copy()
-        self._bold = stopping.accelerate and type(states.joint).leap is not Joint.leap
+        self._bold = stopping.accelerate and states.joint.leaps
         self.value, self.counts, self.following = states.step(starts, self._bold)
         size = len(starts)
         self.iterations = np.zeros(size, dtype=int)
@@ -80,8 +79,7 @@ class Runs:
         self.reasons = np.full(size, "", dtype=object)
         self.progress = np.full(size, 0.0 if stopping.settled else np.inf)
         self._gain = np.zeros(size)
-        has_shortcut = type(states.joint).shortcut is not Joint.shortcut
-        tries = has_shortcut and stopping.accelerate and states.ascent.q.family == EXACT
+        tries = stopping.accelerate and states.ascent.q.family == EXACT
         self._due = np.full(size, states.joint.patience if tries else np.inf, dtype=float)
         self._extrapolator = Extrapolator(states, size)
         self._log: list[tuple[Array, Array, Array]] = []
@@ -181,7 +179,7 @@ class Runs:
             return
         here = states.unpack(self.state[one])
         points, spent = states.joint.shortcut(here, states.ascent.e_step, most)
-        if not spent:  # The model has none for these roles.
+        if not spent:  # The model has none.
             self._due[run] = np.inf
             return
         value, counts, following = states.step(state := states.pack(points), self._bold)
@@ -209,7 +207,13 @@ class Runs:
     def _finish(self, runs: Array, status: str, examined: Array) -> None:
         if not len(runs):
             return
-        reasons = self.states.diagnose(examined[runs], self.counts[runs])
-        unexplained = "the objective stopped being finite" if status == FAILED else ""
-        self.status[runs] = [DEGENERATE if reason else status for reason in reasons]
-        self.reasons[runs] = [reason or unexplained for reason in reasons]
+        findings = self.states.diagnose(examined[runs], self.counts[runs])
+        for run, finding in zip(runs, findings, strict=True):
+            self.status[run], self.reasons[run] = outcome(status, finding)
+
+
+def outcome(status: str, finding: str) -> tuple[str, str]:
+    """A finished run's status and the reason for it, given what `Joint.diagnose` found."""
+    if finding:
+        return DEGENERATE, finding
+    return status, "the objective stopped being finite" if status == FAILED else ""

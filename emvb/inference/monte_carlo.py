@@ -11,8 +11,8 @@ import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.inference.em import Ascent
-from emvb.inference.loop import CONVERGED, DEGENERATE, FAILED, MAX_ITER, Stopping
-from emvb.inference.search import Optimum, Tally, in_order
+from emvb.inference.loop import CONVERGED, FAILED, MAX_ITER, Stopping, outcome
+from emvb.inference.optimum import Optimum, Tally
 from emvb.inference.states import States
 from emvb.priors import Beliefs
 from emvb.priors.supports import flatten
@@ -67,22 +67,21 @@ def climb(ascent: Ascent, start: Beliefs, stopping: Stopping, work: float, rng: 
         # Fewer than a window of the doubled draws could not be judged.
         affordable = work > 2 * WINDOW * REPLICATES * ascent.work
         draws *= 2 if rise <= _CLIMBING * noise and affordable else 1
-    reason = states.diagnose(theta, counts)[0]
-    unexplained = "the objective stopped being finite" if status == FAILED else ""
+    status, reason = outcome(status, states.diagnose(theta, counts)[0])
     found = Optimum(
         beliefs=states.unpack(theta),
         start=start,
         value=history[-1][1] if history else np.nan,
         counts=counts[0],
-        status=DEGENERATE if reason else status,
-        reason=reason or unexplained,
+        status=status,
+        reason=reason,
         iterations=len(history),
         history=np.array(history).reshape(-1, 2),
         tally=Tally(1, 1, 0, 0, len(states.sweep.data)),
         memory=memory[:1],
         draws=REPLICATES * draws,
     )
-    return in_order(joint, found)
+    return found.in_order(joint)
 
 
 def _rise_and_noise(slopes: Array, steps: Array) -> tuple[float, float]:

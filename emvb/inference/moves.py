@@ -14,12 +14,12 @@ from emvb.inference.starts import Guess, Partitions
 from emvb.protocols import UNUSED
 
 
-def propose(starts: Partitions, q: Array, count: int, may_empty: bool) -> list[Guess]:
+def propose(starts: Partitions, q: Array, count: int) -> list[Guess]:
     """About `count` moves from q (k, rows), the likeliest to help first.
 
-    If `may_empty`, as when a prior can hold an unused component, merges alone are tried too.
+    Where a prior can hold an unused component, merges alone are tried too.
     """
-    rng, weighted = starts.rng, q * starts.weights
+    rng, joint, weighted = starts.rng, starts.joint, q * starts.weights
     sizes = weighted.sum(axis=1)
     used, unused = np.flatnonzero(sizes >= UNUSED), np.flatnonzero(sizes < UNUSED)
     # The share of each component's rows that other components also claim.
@@ -29,11 +29,11 @@ def propose(starts: Partitions, q: Array, count: int, may_empty: bool) -> list[G
 
     moves: list[Guess] = [lambda: q]
     # A fixed block can tell components apart, and then it matters which has which rows.
-    swaps = [(i, j) for a, b in combinations(starts.states.joint.classes, 2) for i in a for j in b]
+    swaps = [(i, j) for a, b in combinations(joint.classes, 2) for i in a for j in b]
     moves += [
         partial(_swap, q, *swaps[index]) for index in rng.permutation(len(swaps))[: 4 * count]
     ]
-    if may_empty and len(used) > 1:
+    if len(used) > 1 and any(block.role.uses_prior for block in joint.blocks.values()):
         moves += [partial(_merge, starts, q, j) for j in spare[: count // 2]]
     if len(unused):
         pairs = [(unused[0], j) for j in crowded]

@@ -16,8 +16,10 @@ from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
-from emvb.inference.search import Optimum, climb
+from emvb.inference.optimum import Optimum
+from emvb.inference.search import climb
 from emvb.inference.states import States
+from emvb.inference.subsamples import standing_for
 from emvb.inference.sweep import Sweep
 from emvb.priors.block import off_the_edge
 
@@ -37,12 +39,8 @@ def fit(
 ) -> Optimum:
     """`max_iter` steps on batches of about so many `rows`, from the `first` optimum of a sample."""
     whole, joint = ascent.sweep, ascent.sweep.joint
-    sample = next(_batches(whole, max(rows, joint.search_rows), rng))
-    start = first(replace(ascent, sweep=Sweep(joint, sample, whole.threads)))
-    steps = (
-        States(replace(ascent, sweep=Sweep(joint, batch, whole.threads, keep=False)))
-        for batch in _batches(whole, rows, rng)
-    )
+    start = first(ascent.on(next(_batches(whole, max(rows, joint.search_rows), rng))))
+    steps = (States(ascent.on(batch)) for batch in _batches(whole, rows, rng))
     states = next(steps)
     opening = theta = states.start(off_the_edge(joint.blocks, start.beliefs))[:, : states.size]
     mean, history = theta.copy(), []
@@ -80,5 +78,4 @@ def _batches(sweep: Sweep, rows: int, rng: Rng) -> Iterator[Data]:
     while True:
         pool = data if data.glimpse is data else data.subsample(pick, pooled, rng)
         for _ in range(max(len(pool) // rows, 1)):
-            batch = pick(pool, rows, rng) if rows < len(pool) else pool
-            yield replace(batch, weights=batch.frequencies() * data.n / batch.n)
+            yield standing_for(pick(pool, rows, rng) if rows < len(pool) else pool, data)

@@ -85,6 +85,11 @@ class Steps(Parameterised):
         """
         return self.update(statistics, beliefs)
 
+    @property
+    def leaps(self) -> bool:
+        """Whether the model has a `leap` of its own."""
+        return type(self).leap is not Steps.leap
+
     def expected(self, statistics: Any, points: Beliefs) -> Array | None:
         """Q(θ, θ_old) itself, given the statistics from θ_old, if the model can say."""
         return None

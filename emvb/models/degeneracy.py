@@ -12,6 +12,8 @@ So a tight cluster with many rows stands, and so does a small one of ordinary sp
 the likelihood, so the rules apply only to blocks that are estimated without theirs.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from emvb.arrays import Array
@@ -25,8 +27,10 @@ FEW_ROWS = 9
 THIN = 1e-3
 
 
-def diagnose(family: Family, beliefs: Beliefs, counts: Array, orders: Array) -> list[str]:
-    """For each member of the batch, what is wrong with it, naming components as `orders` ranks."""
+def diagnose(
+    family: Family, beliefs: Beliefs, counts: Array, order: Callable[[Beliefs], Array]
+) -> list[str]:
+    """For each member of the batch, what is wrong with it, numbering components in `order`."""
     unprotected = not any(block.role.uses_prior for block in family.blocks.values())
     empty = counts < EMPTY * np.minimum(counts.sum(axis=1, keepdims=True), 1)
     collapsed, spurious = np.zeros((2, *counts.shape), dtype=bool)
@@ -35,18 +39,19 @@ def diagnose(family: Family, beliefs: Beliefs, counts: Array, orders: Array) -> 
         few = counts * family.profile.seen.min() < blocks.shape[-1] + FEW_ROWS
         if blocks.shape[1] > 1 and few.any():
             spurious |= few & (_relative_spread(blocks, counts) < THIN)
-    findings = {
-        "has collapsed onto {:.3g} row(s), which have no spread in some direction": collapsed
-        & ~empty,
-        "is a thin spike on only {:.3g} effective row(s)": spurious & ~empty,
-        "is empty": empty & unprotected,
-    }
     reasons = [""] * len(counts)
-    for phrase, flags in findings.items():
+    if not (collapsed | spurious | empty).any():
+        return reasons
+    findings = {
+        "has collapsed onto {:.3g} row(s), which have no spread in some direction": collapsed,
+        "is a thin spike on only {:.3g} effective row(s)": spurious,
+    }
+    findings = {phrase: flags & ~empty for phrase, flags in findings.items()}
+    ranks = np.argsort(order(beliefs), axis=1)
+    for phrase, flags in (findings | {"is empty": empty & unprotected}).items():
         for member, j in np.argwhere(flags):
             if not reasons[member]:
-                rank = int(np.flatnonzero(orders[member] == j)[0])
-                reasons[member] = f"component {rank} {phrase.format(counts[member, j])}"
+                reasons[member] = f"component {ranks[member, j]} {phrase.format(counts[member, j])}"
     return reasons
 
 

@@ -147,7 +147,7 @@ class LabelJoint(Joint):
         return self.family.gradient(name, sums, points)
 
     def diagnose(self, beliefs: Beliefs, counts: Array) -> list[str]:
-        return degeneracy.diagnose(self.family, beliefs, counts, self.order(beliefs))
+        return degeneracy.diagnose(self.family, beliefs, counts, self.order)
 
     @cached_property
     def classes(self) -> list[Array]:

@@ -125,9 +125,8 @@ def permute(dims: tuple[str, ...], array: Array, orders: Array) -> Array:
     """Reorder the components of each member of a batch; `orders` is (batch, k)."""
     for axis, dim in enumerate(dims, start=1):
         if dim in COMPONENT_DIMS and array.shape[axis] > 1 and orders.shape[1] > 1:
-            trailing = array.ndim - axis - 1
-            index = orders.reshape(len(orders), *[1] * (axis - 1), -1, *[1] * trailing)
-            array = np.take_along_axis(array, index, axis)
+            members = np.arange(len(array))[:, None]
+            array = array.swapaxes(1, axis)[members, orders].swapaxes(1, axis).copy()
     return array
 
 

@@ -267,7 +267,7 @@ class Covariances(Support):
     def public_shape(self) -> tuple[int, ...]:
         return self.k, self.d, self.d
 
-    @property
+    @cached_property
     def cells(self) -> tuple[Array, Array]:
         """The (row, column) indices of the diagonal blocks in a d × d matrix."""
         index = np.arange(self.d).reshape(-1, self.b)

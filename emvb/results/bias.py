@@ -9,8 +9,9 @@ from emvb.arrays import Parameters
 from emvb.inference.em import Ascent
 from emvb.inference.information import information
 from emvb.inference.loop import Stopping
+from emvb.inference.optimum import Optimum
 from emvb.inference.relabel import Matcher
-from emvb.inference.search import Optimum, climb, search
+from emvb.inference.search import climb, search
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import off_the_edge, permuted
 from emvb.problem import Problem
