@@ -107,7 +107,7 @@ def matching_columns(table: Table, free: Sequence[Column], wanted: Sequence[str]
             return [table[name] for name in wanted]
         except InputError as error:
             raise InputError(f"the model was fitted to {listing(wanted)}, but {error}") from None
-    if len(free) > len(wanted) and table.matrix is None:
+    if len(free) > len(wanted):
         taken = set(table.names) - available.keys()
         free, _ = default_columns(table, taken, text=())
     if len(free) != len(wanted):

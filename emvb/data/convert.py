@@ -1,5 +1,6 @@
 """`as_data`: from whatever the user has to `Data`."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from emvb.data.columns import Table, automatic_name
 from emvb.data.encoding import encode, encode_like, stack
 from emvb.data.roles import grouped, role_column, sequence_starts, to_labels, to_weights
 from emvb.data.sources import to_table
-from emvb.data.table import CHUNK_CELLS, Data
+from emvb.data.table import Data
 from emvb.errors import InputError
 
 type Schema = tuple[Sequence[str], Mapping[str, Sequence[str]]]
@@ -50,10 +51,11 @@ def as_data(
         InputError: Naming the row, the column and the remedy where there are any.
     """
     roles: tuple[Any, ...] = (weights, sequence, labels)
-    if isinstance(source, Data) and all(option is None for option in (columns, like, *roles)):
-        return source
-    if all(option is None for option in (columns, like, *roles)) and _is_plain(source):
-        return Data(source, tuple(map(automatic_name, range(source.shape[1]))))
+    if columns is None and weights is None and sequence is None and labels is None:
+        if isinstance(source, Data) and like is None:
+            return source
+        if (plain := _plain_matrix(source, like)) is not None:
+            return plain
     table = to_table(source, sequences)
     roles = weights, sequence, labels = tuple(
         table.name_of(role) if type(role) is int else role for role in roles
@@ -92,12 +94,18 @@ def as_data(
     return data if starts is None else grouped(data, starts)
 
 
-def _is_plain(source: Any) -> bool:
-    """Whether it is a matrix of finite floats, about which there is nothing to decide or say."""
+def _plain_matrix(source: Any, like: Schema | None) -> Data | None:
+    """A matrix of finite floats as it stands, if there is nothing to decide or say about it."""
     if type(source) is not np.ndarray or source.ndim != 2 or source.dtype.kind != "f":
-        return False
+        return None
+    width = source.shape[1]
+    numbered = tuple(map(automatic_name, range(width)))
+    names, levels = like or (numbered, {})
+    # Names such as x1, x0 pick their columns out of order.
+    is_in_order = len(names) == width and (tuple(names) == numbered or set(names) != set(numbered))
     with np.errstate(all="ignore"):
-        return bool(source.size and np.isfinite(source.sum()))
+        is_plain = is_in_order and not levels and source.size and math.isfinite(source.sum())
+    return Data(source, tuple(names)) if is_plain else None
 
 
 def _names(table: Table, keys: Iterable[str | int] | int) -> list[str]:
@@ -144,9 +152,8 @@ def _observe(
 def _require_finite(data: Data) -> None:
     if data.values.dtype.kind != "f":
         return
-    step = 1 + CHUNK_CELLS // len(data.columns)
-    for start in range(0, len(data), step):
-        infinite = np.isinf(data.values[start : start + step])
-        if infinite.any():
+    for rows in data.stretches():
+        infinite = np.isinf(data.values[rows])
+        if np.count_nonzero(infinite):
             row, column = np.argwhere(infinite)[0]
-            raise data.cell_error(start + row, column, "values must be finite or missing")
+            raise data.cell_error(rows.start + row, column, "values must be finite or missing")

@@ -76,7 +76,7 @@ def stack(table: Table, columns: Sequence[Column], encoded: Sequence[Encoded]) -
             return table.matrix[:, positions[0] :: step][:, : len(positions)]
     if len(encoded) == 1:
         return encoded[0].values[:, None]
-    return np.stack([part.values for part in encoded]).T
+    return np.array([part.values for part in encoded]).T
 
 
 def _label_value(label: str, decimal: str | None) -> float | None:

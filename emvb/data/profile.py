@@ -40,12 +40,7 @@ class Profile:
     @classmethod
     def of(cls, data: Data, transform: Callable[[Array], Array]) -> "Profile":
         """The moments of the transformed cells. A constant column has variance exactly 0."""
-        origin = np.full(len(data.columns), np.nan)
-        for _, raw, _ in data.glimpse.chunks():
-            origin = np.where(np.isnan(origin), _nearest_to_mean(transform(raw)), origin)
-            if not np.isnan(origin).any():
-                break
-        origin = np.nan_to_num(origin)
+        origin = _central_cells(data.glimpse, transform)
 
         def sums(part: Data) -> Array:
             count, first, second = totals = np.zeros((3, len(origin)))
@@ -61,7 +56,7 @@ class Profile:
                 second += np.square(centred, out=centred) @ weights
             return totals
 
-        count, first, second = np.sum(list(data.map(sums)), axis=0)
+        count, first, second = reduce(np.add, data.map(sums))
         shift = first / count
         unknown = np.full((len(origin), STEPS + 1), np.nan)
         moments = origin + shift, second / count - shift**2
@@ -86,8 +81,8 @@ class Profile:
             return total
 
         gram = reduce(np.add, data.map(products))
-        correlation = (gram + gram.T) / 2 / np.outer(sd, sd) / (self.n + d)
-        np.fill_diagonal(correlation, 1)
+        correlation = (gram + gram.T) / (2 * (self.n + d) * (sd[:, None] * sd))
+        correlation.flat[:: d + 1] = 1
         return replace(self, correlation=correlation)
 
     @classmethod
@@ -132,10 +127,16 @@ class Profile:
         return min(math.ceil(STEPS * max(share, 10 / self.n)), STEPS)
 
 
-def _nearest_to_mean(cells: Array) -> Array:
-    """A central observed cell of each column, or NaN for a column with none."""
-    cells = cells[:, :64] if not np.isnan(cells[:, :64]).any() else cells
-    seen = ~np.isnan(cells)
-    mean = np.where(seen, cells, 0).sum(axis=1) / np.maximum(seen.sum(axis=1), 1)
-    nearest = np.where(seen, np.abs(cells - mean[:, None]), np.inf).argmin(axis=1)
-    return cells[np.arange(len(cells)), nearest]
+def _central_cells(data: Data, transform: Callable[[Array], Array]) -> Array:
+    """The median of each column's first observed cells, or 0 for a column with none."""
+    if not data.missing:
+        top = np.sort(transform(data.cells(slice(64))))
+        return top[:, top.shape[1] // 2]
+    found = np.full(len(data.columns), np.nan)
+    for _, raw, _ in data.chunks():
+        ordered = np.sort(transform(raw))
+        middle = np.count_nonzero(~np.isnan(ordered), axis=1) // 2
+        found = np.where(np.isnan(found), ordered[np.arange(len(found)), middle], found)
+        if not np.isnan(found).any():
+            return found
+    return np.nan_to_num(found)

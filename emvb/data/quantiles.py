@@ -8,21 +8,32 @@ from functools import reduce
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.data.table import Data
+from emvb.data.table import CHUNK_CELLS, Data
 
 
 def quantiles(data: Data, levels: Array) -> Array:
     """(columns, levels), or NaN for a column with no values."""
     if data.glimpse is not data:
         return _in_two_passes(data, levels)
+    if data.weights is None:
+        step = max(1, CHUNK_CELLS // len(data))
+        blocks = (data.values[:, j : j + step] for j in range(0, len(data.columns), step))
+        return np.concatenate([_by_rank(block, levels) for block in blocks])
     found = np.full((len(data.columns), len(levels)), np.nan)
     for own, column in zip(found, data.values.T, strict=True):
         values, totals = _sorted(column, data.weights)
-        if len(values) and totals is None:
-            own[:] = values[np.maximum(np.ceil(len(values) * levels).astype(int) - 1, 0)]
-        elif len(values) and totals is not None:
+        if len(values) and totals is not None:
             own[:] = values[np.searchsorted(totals, totals[-1] * levels)]
     return found
+
+
+def _by_rank(block: Array, levels: Array) -> Array:
+    """The quantiles of (rows, columns) whose rows count once each. Missing cells sort last."""
+    ordered = np.array(block.T, dtype=float, order="C")
+    ordered.sort()
+    seen = len(block) - np.isnan(ordered).sum(axis=1, keepdims=True)
+    ranks = np.maximum(np.ceil(seen * levels).astype(np.intp) - 1, 0)
+    return ordered[np.arange(len(ordered))[:, None], ranks]
 
 
 def _sorted(column: Array, weights: Array | None) -> tuple[Array, Array | None]:

@@ -108,7 +108,7 @@ def parts_of(source: Any, sequences: bool = False, spacers: bool = True) -> Part
 
 
 def _is_dask(source: Any) -> bool:
-    return hasattr(source, "__dask_graph__") and hasattr(source, "to_delayed")
+    return hasattr(type(source), "to_delayed")
 
 
 def _without_spacers(tables: Iterator[Table]) -> Iterator[Table]:

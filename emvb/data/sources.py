@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.data.cells import LARGEST_EXACT_INTEGER
 from emvb.data.columns import Column, Table, column_at, listing
 from emvb.data.memory import require_room
 from emvb.data.table import Data
 from emvb.data.values import from_columns, is_instance, to_cells
 from emvb.errors import InputError
 
-_ONE_BLOCK = {np.dtype(float), np.dtype(np.float32), np.dtype(np.int64)}
+_INTEGERS_AND_FLOATS = {np.dtype(np.int64), np.dtype(np.float64)}
+_PLAIN_NUMBERS = _INTEGERS_AND_FLOATS | {np.dtype(np.float32)}
+#: Beyond this many rows, converting a column that may not be wanted costs more than its Series.
+_FEW_ROWS = 10_000
+#: So many Series are quicker to take than a frame's types are to ask for.
+_FEW_COLUMNS = range(2, 5)
 _COLLECTED = (
     "brought all the rows of the Dask collection into this process, since this model or job "
     "cannot work a partition at a time"
@@ -27,6 +33,10 @@ def to_table(source: Any, sequences: bool = False) -> Table:
         return source
     if isinstance(source, Data):
         return _from_data(source)
+    if type(source) is np.ndarray:
+        return _from_array(source, sequences)
+    if is_instance(source, "pandas", "DataFrame"):
+        return _from_pandas(source)
     if isinstance(source, str | os.PathLike):
         from emvb.data.files import read_table
 
@@ -39,16 +49,6 @@ def to_table(source: Any, sequences: bool = False) -> Table:
         return replace(table, notes=(*table.notes, _COLLECTED))
     if isinstance(source, Mapping):
         return from_columns(source.items())
-    if is_instance(source, "pandas", "DataFrame"):
-        # The names 0, 1, ... are the ones that pandas makes up.
-        numbered = list(source.columns) == list(range(source.shape[1]))
-        if not numbered and len(kinds := set(source.dtypes)) == 1 and kinds <= _ONE_BLOCK:
-            # One block, where a Series for each column would cost more than a small fit.
-            matrix = source.to_numpy(copy=True)
-            return replace(
-                from_columns(zip(list(source.columns), matrix.T, strict=True)), matrix=matrix
-            )
-        return from_columns((None if numbered else name, cells) for name, cells in source.items())
     if is_instance(source, "polars", "LazyFrame"):
         return to_table(source.collect())
     if is_instance(source, "polars", "DataFrame"):
@@ -67,6 +67,30 @@ def to_table(source: Any, sequences: bool = False) -> Table:
         f"cannot read data of type {type(source).__name__}: "
         "pass an array, a list, a data frame, a dict of columns or a file's path"
     )
+
+
+def _from_pandas(frame: Any) -> Table:
+    matrix = None if len(frame.columns) in _FEW_COLUMNS else _as_one_matrix(frame)
+    items = list(
+        frame.items() if matrix is None else zip(frame.columns.tolist(), matrix.T, strict=True)
+    )
+    # The names 0, 1, ... are the ones that pandas makes up.
+    if [name for name, _ in items] == list(range(len(items))):
+        return from_columns((None, cells) for _, cells in items)
+    return from_columns(items, matrix)
+
+
+def _as_one_matrix(frame: Any) -> Array | None:
+    """A copy of a frame of plain numbers, which is far quicker than a Series for each column."""
+    kinds = set(frame.dtypes.tolist())
+    if len(kinds) == 1 and kinds <= _PLAIN_NUMBERS:
+        return frame.to_numpy(copy=True)
+    if kinds == _INTEGERS_AND_FLOATS and len(frame) <= _FEW_ROWS:
+        matrix = frame.to_numpy()
+        # Rounding to floats would merge long identifiers.
+        if not (np.abs(matrix) >= LARGEST_EXACT_INTEGER).any():
+            return matrix
+    return None
 
 
 def _from_data(data: Data) -> Table:

@@ -52,8 +52,7 @@ class Data:
     @cached_property
     def missing(self) -> int:
         """The number of empty cells."""
-        pieces = np.array_split(self.values, 1 + self.values.size // (8 * CHUNK_CELLS))
-        return sum(int(np.count_nonzero(np.isnan(piece))) for piece in pieces)
+        return sum(int(np.count_nonzero(np.isnan(self.values[rows]))) for rows in self.stretches())
 
     @property
     def missing_as_given(self) -> int:
@@ -86,11 +85,14 @@ class Data:
         """About `rows` rows and the `favoured` ones, as a layout or a joint would `pick` them."""
         return pick(self, rows, rng, favoured)
 
+    def stretches(self) -> list[slice]:
+        """All the rows, a cache's worth at a time."""
+        rows, step = len(self), max(256, CHUNK_CELLS // len(self.columns))
+        return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
     def chunks(self) -> Iterator[tuple[slice, Array, Array]]:
         """Yield (which rows, float64 cells as (columns, rows), weights) in bounded memory."""
-        step = max(256, CHUNK_CELLS // len(self.columns))
-        for start in range(0, len(self), step):
-            rows = slice(start, min(start + step, len(self)))
+        for rows in self.stretches():
             yield rows, self.cells(rows), self.frequencies(rows)
 
     def cells(self, rows: slice | Array = slice(None)) -> Array:

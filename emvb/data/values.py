@@ -19,8 +19,8 @@ def to_cells(values: Any, name: str, keep_padding: bool = False) -> Array:
     """One column from any library, in a form that `Column.cells` allows."""
     if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "iuf":
         return values
-    if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
-        values = _from_pandas_extension(values)
+    if is_instance(values, "pandas", "Series"):
+        values = _from_pandas(values)
     elif is_instance(values, "polars", "Series"):
         rounds = values.dtype.is_integer() and values.has_nulls()
         values = values.to_list() if rounds or values.dtype.is_nested() else values.to_numpy()
@@ -54,7 +54,9 @@ def _complex_error(name: str) -> InputError:
     )
 
 
-def _from_pandas_extension(series: Any) -> Array:
+def _from_pandas(series: Any) -> Array:
+    if isinstance(series.dtype, np.dtype):
+        return series.to_numpy()
     if series.dtype.kind == "M":
         return series.to_numpy(dtype="datetime64[us]")
     if series.dtype.kind in "bf":
@@ -87,11 +89,11 @@ def _to_text(cell: Any, keep_padding: bool) -> str | None:
     return (text if keep_padding else text.strip()) or None
 
 
-def from_columns(items: Iterable[tuple[Any, Any]]) -> Table:
-    """A table of (name, values) pairs, in which a name may be None or empty."""
+def from_columns(items: Iterable[tuple[Any, Any]], matrix: Array | None = None) -> Table:
+    """A table of (name, values) pairs, in which a name may be None or empty. See `Table.matrix`."""
     columns = []
     for position, (key, values) in enumerate(items):
         unnamed = key is None or key == ""
         name = automatic_name(position) if unnamed else str(key)
         columns.append(Column(name, to_cells(values, name), unnamed))
-    return Table(tuple(columns))
+    return Table(tuple(columns), matrix=matrix)

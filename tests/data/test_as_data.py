@@ -275,6 +275,22 @@ def test_new_data_are_matched_to_the_training_data(source):
     assert (data.columns, data.levels) == LIKE
 
 
+def test_an_identifier_is_left_out_when_columns_are_matched_by_position():
+    frame = pd.DataFrame({"id": np.arange(20.0), **dict.fromkeys("abcd", NOISE)})
+    data = as_data(frame, like=(("x0", "x1", "x2", "x3"), {}))
+    assert_array_equal(data.values, frame[list("abcd")])
+
+
+def test_automatic_names_out_of_order_pick_the_columns_of_an_array():
+    rows = NOISE.reshape(10, 2)
+    assert_array_equal(as_data(rows, like=(("x1", "x0"), {})).values, rows[:, ::-1])
+
+
+def test_long_integers_beside_floats_stay_apart():
+    frame = pd.DataFrame({"unit": 2**60 + np.arange(20) // 10, **dict.fromkeys("abcd", NOISE)})
+    assert as_data(frame, sequence="unit").lengths.tolist() == [10, 10]
+
+
 def test_a_frame_matches_automatic_names_by_position():
     data = as_data({"id": [7], "q": [1], "p": [2]}, like=(("x0", "x1"), {}))
     assert data.values.tolist() == [[1, 2]]
