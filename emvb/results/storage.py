@@ -1,22 +1,24 @@
 """Fits as ArviZ DataTrees and netCDF files. A file holds only numbers and JSON, never code.
 
-Format 1. The root's attributes are `emvb_format` and `emvb_fit`, a JSON record. Its groups are
-`posterior` and `sample_stats` for ArviZ, and `emvb` for the arrays from which a fit is rebuilt.
-The record's keys `latents`, `extras`, `bias`, `derived`, `q_family` and `lifted` may be absent.
+The root's attributes are `emvb_format` and `emvb_fit`, a JSON record. Its groups are `posterior`
+and `sample_stats` for ArviZ, and `emvb` for the arrays from which a fit is rebuilt. In format 2
+those lie end to end, in one variable for each type of number. In format 1 each has a variable of
+its own, and the keys `latents`, `extras`, `bias`, `derived`, `q_family` and `lifted` may be absent.
 """
 
 import json
 import math
-from dataclasses import fields, replace
-from importlib.metadata import version
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 
 from emvb import priors
 from emvb.arrays import Array
+from emvb.data import netcdf
 from emvb.data.atomic import replacing
 from emvb.data.profile import Profile
 from emvb.errors import InputError, require_path
@@ -33,7 +35,10 @@ from emvb.results.fit import Fit
 from emvb.results.record import Objective, Timings
 from emvb.stepwise import HalfStep
 
-FORMAT = 1
+if TYPE_CHECKING:
+    import xarray as xr
+
+FORMAT = 2
 
 _BELIEFS = {
     kind.__name__: kind
@@ -51,6 +56,7 @@ _BELIEFS = {
         priors.InverseWishart,
     )
 }
+_SAMPLING = ("chain", "draw")
 _SCALARS = ("method", "status", "n", "missing", "iterations", "seed", "diagnostics")
 _FIGURES = ("log_likelihood", "elbo", "elbo_se", "inertia")
 _TUPLES = ("labelled", "label_names", "notes")
@@ -61,38 +67,17 @@ _AS_THEY_ARE = (*_SCALARS, *_FIGURES, *_TUPLES, *_ARRAYS)
 _MOST_EXPORTED = 10_000_000
 
 
-def to_datatree(fit: Fit) -> xr.DataTree:
-    chains = len(next(iter(fit.sample_stats.values()))) if fit.sample_stats else 1
-    count = _MOST_EXPORTED // sum(value.size for value in fit.parameters.values())
-    draws = fit.draws(min(4000, max(count, 1)) if fit.method.startswith("vb") else 2**62)
-    by_chain = {name: v.reshape(chains, -1, *v.shape[1:]) for name, v in draws.items()}
-    length = next(iter(by_chain.values())).shape[1]
-    sampling = {"chain": np.arange(chains), "draw": np.arange(length)}
-    posterior = xr.Dataset(
-        {name: ((*sampling, *fit.joint.quantities[name].dims), v) for name, v in by_chain.items()},
-        sampling | {dim: list(labels) for dim, labels in fit.joint.coords.items()},
-        {"inference_library": "emvb", "inference_library_version": version("emvb")},
-    )
-    arrays: list[Array] = []
-    record = json.dumps(_set_aside(_record(fit), arrays), allow_nan=False)
-    stored = {
-        f"a{i}": ([f"a{i}_{axis}" for axis in range(a.ndim)], a) for i, a in enumerate(arrays)
-    }
-    groups = {
-        "/": xr.Dataset(attrs={"emvb_format": FORMAT, "emvb_fit": record}),
-        "posterior": posterior,
-        "emvb": xr.Dataset(stored),
-    }
-    if fit.sample_stats:
-        stats = {name: (tuple(sampling), v) for name, v in fit.sample_stats.items()}
-        groups["sample_stats"] = xr.Dataset(stats, sampling)
-    return xr.DataTree.from_dict(groups)
+def to_datatree(fit: Fit) -> "xr.DataTree":
+    import xarray as xr
+
+    groups = _groups(fit).items()
+    return xr.DataTree.from_dict({k: xr.Dataset(g.variables, g.coords, g.attrs) for k, g in groups})
 
 
 def save(fit: Fit, path: str | PathLike[str]) -> None:
-    tree = to_datatree(fit)
+    groups = _groups(fit)
     with replacing(require_path(path)) as temporary:
-        tree.to_netcdf(temporary, engine="h5netcdf")
+        netcdf.write(temporary, groups)
 
 
 def load(path: str | PathLike[str], family: Family | None = None) -> Fit:
@@ -100,16 +85,56 @@ def load(path: str | PathLike[str], family: Family | None = None) -> Fit:
     if not (file := require_path(path)).is_file():
         raise InputError(f"cannot read {path}: there is no such file")
     try:
-        with xr.open_dataset(file, engine="h5netcdf") as root:
-            found, text = root.attrs["emvb_format"], root.attrs["emvb_fit"]
-        if found > FORMAT:
+        root = netcdf.read_attributes(file)
+        if (found := np.asarray(root["emvb_format"]).item()) > FORMAT:
             raise InputError(f"{path} has format {found}, newer than this emvb reads; upgrade it")
-        stored = xr.load_dataset(file, engine="h5netcdf", group="emvb")
-        return _rebuild(_restore(json.loads(text), stored), family)
+        record = _restore(json.loads(root["emvb_fit"]), netcdf.read_numbers(file, "emvb"))
+        return _rebuild(record, family)
     except InputError:
         raise
-    except (OSError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a fit saved by emvb, or it is damaged") from error
+
+
+def _groups(fit: Fit) -> dict[str, netcdf.Group]:
+    pools = _Pools()
+    record = json.dumps(_set_aside(_record(fit), pools), allow_nan=False)
+    groups = {
+        "/": netcdf.Group(attrs={"emvb_format": FORMAT, "emvb_fit": record}),
+        "posterior": _posterior(fit),
+        "emvb": pools.group(),
+    }
+    if fit.sample_stats:
+        stats = {name: (_SAMPLING, values) for name, values in fit.sample_stats.items()}
+        coords = groups["posterior"].coords
+        groups["sample_stats"] = netcdf.Group(stats, {dim: coords[dim] for dim in _SAMPLING})
+    return groups
+
+
+def _posterior(fit: Fit) -> netcdf.Group:
+    """Draws of each quantity, or its one estimate, as ArviZ expects them."""
+    chains = len(next(iter(fit.sample_stats.values()))) if fit.sample_stats else 1
+    count = _MOST_EXPORTED // sum(value.size for value in fit.parameters.values())
+    draws = fit.draws(min(4000, max(count, 1)) if fit.method.startswith("vb") else 2**62)
+    length = len(next(iter(draws.values()))) // chains
+    variables = {
+        name: (
+            (*_SAMPLING, *fit.joint.quantities[name].dims),
+            values.reshape(chains, length, *values.shape[1:]),
+        )
+        for name, values in draws.items()
+    }
+    coords = {"chain": np.arange(chains), "draw": np.arange(length)}
+    coords |= {dim: np.array(list(labels)) for dim, labels in fit.joint.coords.items()}
+    attrs = {"inference_library": "emvb", "inference_library_version": _version()}
+    return netcdf.Group(variables, coords, attrs)
+
+
+@cache
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("emvb")
 
 
 def _members(value: Any) -> dict[str, Any] | None:
@@ -186,24 +211,47 @@ def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
     return fit
 
 
-def _set_aside(value: Any, arrays: list[Array]) -> Any:
-    """A record as JSON, with ["array", i] in place of each array or non-finite number."""
-    if isinstance(value, np.ndarray) or (isinstance(value, float) and not math.isfinite(value)):
-        arrays.append(np.asarray(value))
-        return ["array" if isinstance(value, np.ndarray) else "number", len(arrays) - 1]
+@dataclass
+class _Pools:
+    """Arrays end to end by their type, since a file pays for each variable that it holds."""
+
+    arrays: dict[str, list[Array]] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    def add(self, array: Array) -> list[Any]:
+        """Keep an array, and say where it is: its type, its start and its shape."""
+        kind = array.dtype.name
+        start = self.sizes.get(kind, 0)
+        self.arrays.setdefault(kind, []).append(array.ravel())
+        self.sizes[kind] = start + array.size
+        return [kind, start, array.shape]
+
+    def group(self) -> netcdf.Group:
+        pools = self.arrays.items()
+        return netcdf.Group({k: ([f"{k}_position"], np.concatenate(own)) for k, own in pools})
+
+
+def _set_aside(value: Any, pools: _Pools) -> Any:
+    """A record as JSON, with a reference in place of each array or non-finite number."""
+    if isinstance(value, np.ndarray):
+        return ["array", pools.add(value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        return ["number", pools.add(np.asarray(value))]
     if isinstance(value, dict):
-        return {key: _set_aside(item, arrays) for key, item in value.items()}
+        return {key: _set_aside(item, pools) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return ["list", [_set_aside(item, arrays) for item in value]]
+        return ["list", [_set_aside(item, pools) for item in value]]
     return plain(value)
 
 
-def _restore(value: Any, stored: xr.Dataset) -> Any:
+def _restore(value: Any, stored: Mapping[str, Array]) -> Any:
     match value:
-        case ["array", index]:
-            return stored[f"a{index}"].values
-        case ["number", index]:
-            return float(stored[f"a{index}"])
+        case ["array", [kind, start, shape]]:
+            return stored[kind][start : start + math.prod(shape)].reshape(shape)
+        case ["array", index]:  # Format 1.
+            return stored[f"a{index}"]
+        case ["number", place]:
+            return float(_restore(["array", place], stored))
         case ["list", items]:
             return [_restore(item, stored) for item in items]
         case dict():

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import arviz as az
@@ -5,10 +8,11 @@ import h5netcdf
 import numpy as np
 import pytest
 import xarray as xr
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import emvb
 from emvb import InputError
+from emvb.data import netcdf
 from emvb.results.storage import FORMAT
 from tests.cases import CASES, table
 
@@ -31,13 +35,30 @@ def test_arviz_opens_the_file(fit, path):
     assert_allclose(summary["sd"], fit.posterior_sd["means"].ravel(), rtol=0.05)
 
 
+def test_the_file_is_what_xarray_would_have_written(fit, tmp_path):
+    stats = {"diverging": np.arange(4000).reshape(2, -1) % 3 == 0}
+    (with_stats := replace(fit, sample_stats=stats)).save(tmp_path / "fit.nc")
+    with xr.open_datatree(tmp_path / "fit.nc", engine="h5netcdf") as tree:
+        xr.testing.assert_identical(tree, with_stats.to_datatree())
+        assert tree["sample_stats"]["diverging"].dtype == bool
+    flags = emvb.load(tmp_path / "fit.nc").sample_stats["diverging"]
+    assert_array_equal(flags, stats["diverging"], strict=True)
+
+
+def test_loading_and_saving_import_neither_xarray_nor_pandas(path):
+    code = f"import emvb, sys; emvb.load({str(path)!r}).save({str(path)!r}); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "h5py" in modules
+    assert not {"xarray", "pandas"} & set(modules)
+
+
 def test_a_failed_save_keeps_the_old_file(fit, path, monkeypatch):
-    def fail(tree, target, **options):
+    def fail(target, groups):
         Path(target).write_bytes(b"half a file")
         raise OSError(28, "No space left on device")
 
     before = path.read_bytes()
-    monkeypatch.setattr(xr.DataTree, "to_netcdf", fail)
+    monkeypatch.setattr(netcdf, "write", fail)
     with pytest.raises(InputError, match="No space"):
         fit.save(path)
     assert path.read_bytes() == before
