@@ -1,7 +1,7 @@
 """`Design`: from the raw variables of a formula to the matrices of a linear predictor."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -22,6 +22,8 @@ INTERCEPT = "(Intercept)"
 # What labels and interactions may expand to, unless the table itself is as large.
 MOST_COLUMNS = 5_000
 MOST_CELLS = 200_000_000
+#: The most columns that may vary by one grouping.
+MOST_VARYING = 30
 
 #: Each factor of a term, with the number of its first labels that get no column (0 or 1).
 type Coded = tuple[tuple[Expression, int], ...]
@@ -123,16 +125,12 @@ class Design:
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The p columns of x, named as in R. An intercept comes first."""
-        if self._is_plain and "kept" not in self.extras:
-            return (INTERCEPT,) * self.has_intercept + self.formula.plain
-        return tuple(np.array(self._names(self._fixed), dtype=object)[self._kept])
+        return tuple(self._written[self._kept])
 
     @cached_property
     def aliased(self) -> tuple[str, ...]:
         """The columns that were dropped from x."""
-        if "kept" not in self.extras:
-            return ()
-        return tuple(np.array(self._names(self._fixed), dtype=object)[self.extras["kept"] == 0])
+        return tuple(np.delete(self._written, self._kept)) if "kept" in self.extras else ()
 
     @property
     def has_intercept(self) -> bool:
@@ -170,12 +168,11 @@ class Design:
     @cached_property
     def groupings(self) -> tuple[Grouping, ...]:
         groupings = []
-        for g, (name, parts) in enumerate(self._varying.items()):
-            names: list[str] = []
-            blocks: list[int] = []
-            for terms, is_correlated in parts:
-                names += (own := self._names(terms))
-                blocks += [len(own)] if is_correlated else [1] * len(own)
+        for g, (name, terms) in enumerate(self._varying.items()):
+            names, blocks = self._names(terms), []
+            for part in (part for part in self.formula.varying if part.name == name):
+                width = sum(map(self._width, self._coded(part.terms)))
+                blocks += [width] if part.is_correlated else [1] * width
             if len(set(names)) < len(names):
                 raise InputError(
                     f"the formula lets a term vary by {name} twice; (x | {name}) includes an "
@@ -185,6 +182,13 @@ class Design:
             scatter = Scatter.unpack(self.extras[f"z{g}"])
             groupings.append(Grouping(name, levels, tuple(names), tuple(blocks), scatter))
         return tuple(groupings)
+
+    @cached_property
+    def _written(self) -> Array:
+        """The names of the columns of x, before any is dropped."""
+        if self._is_plain:
+            return np.array((INTERCEPT,) * self.has_intercept + self.formula.plain, dtype=object)
+        return np.array(self._names(self._fixed), dtype=object)
 
     @property
     def _kept(self) -> slice | Array:
@@ -200,10 +204,11 @@ class Design:
         return self._coded(self.formula.fixed)
 
     @cached_property
-    def _varying(self) -> dict[str, list[tuple[list[Coded], bool]]]:
-        varying: dict[str, list] = {name: [] for name in self.formula.groupings}
+    def _varying(self) -> dict[str, list[Coded]]:
+        """The terms of each grouping's z."""
+        varying: dict[str, list[Coded]] = {name: [] for name in self.formula.groupings}
         for part in self.formula.varying:
-            varying[":".join(part.grouping)].append((self._coded(part.terms), part.is_correlated))
+            varying[part.name] += self._coded(part.terms)
         return varying
 
     def _label_column(self, factor: Expression) -> str | None:
@@ -238,15 +243,19 @@ class Design:
         factors = ([self._factor_names(*factor) for factor in reversed(term)] for term in terms)
         return [":".join(name[::-1]) or INTERCEPT for parts in factors for name in product(*parts)]
 
+    def _width(self, term: Coded) -> int:
+        return math.prod(len(self._factor_names(*factor)) for factor in term)
+
     def _require_small(self, data: Data) -> None:
-        random = (t for parts in self._varying.values() for terms, _ in parts for t in terms)
-        widths = {
-            term: math.prod(len(self._factor_names(*factor)) for factor in term)
-            for term in (*(() if self._is_plain else self._fixed), *random)
-        }
+        for name, terms in self._varying.items():
+            if (width := sum(map(self._width, terms))) > MOST_VARYING:
+                raise InputError(
+                    f"{width:,} terms vary by {name}, and the limit is {MOST_VARYING}; for one "
+                    f"variance that all the labels of x share, write (1 | {name}:x)"
+                )
         allowed = max(min(MOST_COLUMNS, MOST_CELLS // len(data)), 2 * len(data.columns))
-        if (width := sum(widths.values())) > allowed:
-            widest = ":".join(str(factor) for factor, _ in max(widths, key=widths.__getitem__))
+        if not self._is_plain and (width := sum(map(self._width, self._fixed))) > allowed:
+            widest = ":".join(str(factor) for factor, _ in max(self._fixed, key=self._width))
             raise InputError(
                 f"the formula expands to {width:,} columns, and the limit for {len(data):,} rows "
                 f"is {allowed:,}; the widest term is {widest}"
@@ -283,9 +292,7 @@ class Design:
             return np.concatenate([np.empty((0, n)), *map(columns, terms)])
 
         if self._is_plain:
-            x = np.array(
-                [np.ones(n)] * self.has_intercept + [cells[name] for name in formula.plain]
-            )
+            x = np.array([np.ones(n)] * self.has_intercept + list(map(cells.get, formula.plain)))
         else:
             x = matrix(self._fixed)
         return Matrices(
@@ -295,9 +302,7 @@ class Design:
             offset=sum(map(values, formula.offsets), np.zeros(n)),
             weights=evaluate.weights,
             repeats=cells[REPEATS] if REPEATS in cells else np.ones(n),
-            z=tuple(
-                matrix(t for terms, _ in own for t in terms).T for own in self._varying.values()
-            ),
+            z=tuple(matrix(terms).T for terms in self._varying.values()),
             groups=self.groups(data, rows),
         )
 
@@ -309,12 +314,3 @@ def _require_gaps(data: Data, rows: slice | Array, expression: Call, result: Arr
     if (bad := ~np.isfinite(np.atleast_2d(result)).all(axis=0) & ~has_gap).any():
         row = np.arange(len(data))[rows][bad.argmax()]
         raise data.cell_error(row, (positions or [0])[0], f"{expression} must be a finite number")
-
-
-def passes[R](data: Data, build: Callable[[Data], R]) -> Callable[[Callable[[R], tuple]], Iterator]:
-    """A way to get each of a function's results on every part. Rows in memory are built once."""
-    held = [build(data)] if data.glimpse is data else []
-    return lambda function: zip(
-        *(map(function, held) if held else data.map(lambda part: function(build(part)))),
-        strict=True,
-    )

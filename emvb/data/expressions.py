@@ -1,5 +1,6 @@
 """The syntax of a formula, which is R's. Text becomes a tree, and is never run as code."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Number:
     value: float
 
     def __str__(self) -> str:
-        return f"{self.value:.15g}"
+        return "pi" if self.value == math.pi else f"{self.value:.15g}"
 
 
 @dataclass(frozen=True)
@@ -149,4 +150,12 @@ class _Parser:
         while self.accept(","):
             arguments.append(self.expression(_GRIP["~"], depth + 1))
         self.expect(")")
-        return Call(token[0], tuple(arguments))
+        call = Call(token[0], tuple(arguments))
+        return _with_pi(call) if call.function in ("sin", "cos") else call
+
+
+def _with_pi(expression: Expression) -> Expression:
+    """In an angle, pi is the number. Elsewhere it is a name like any other."""
+    if isinstance(expression, Call):
+        return Call(expression.function, tuple(map(_with_pi, expression.arguments)))
+    return Number(math.pi) if expression == Name("pi") else expression

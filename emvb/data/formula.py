@@ -1,7 +1,7 @@
 """Formulas in lme4's notation: which terms are fixed, and which vary by which groups."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from emvb.data.expressions import Call, Expression, Name, Number, names_in, to_tree, walk
@@ -18,12 +18,16 @@ type Term = tuple[Expression, ...]
 
 
 @dataclass(frozen=True)
-class Varying:
+class RandomTerm:
     """(terms | grouping), or with || if not `is_correlated`. a:b is the grouping ("a", "b")."""
 
     terms: tuple[Term, ...]
     grouping: tuple[str, ...]
     is_correlated: bool
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.grouping)
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,19 @@ class Formula:
     response: Expression
     trials: Expression | None
     fixed: tuple[Term, ...]
-    varying: tuple[Varying, ...]
+    varying: tuple[RandomTerm, ...]
     offsets: tuple[Expression, ...]
-    has_dot: bool = False
+    has_dot: bool
 
     @cached_property
     def groupings(self) -> dict[str, tuple[str, ...]]:
         """Each grouping's name, and the columns whose combinations are its groups."""
-        return {":".join(part.grouping): part.grouping for part in self.varying}
+        return {part.name: part.grouping for part in self.varying}
+
+    @cached_property
+    def groups(self) -> tuple[str, ...]:
+        """The columns that the groupings use."""
+        return tuple(dict.fromkeys(name for part in self.varying for name in part.grouping))
 
     @cached_property
     def factors(self) -> tuple[Expression, ...]:
@@ -66,7 +75,7 @@ class Formula:
     @cached_property
     def variables(self) -> tuple[str, ...]:
         """Every column that is used, the response first."""
-        groups = (Name(name) for names in self.groupings.values() for name in names)
+        groups = map(Name, self.groups)
         return names_in(self.response, self.trials, *self.factors, *self.offsets, *groups)
 
     @cached_property
@@ -90,8 +99,7 @@ class Formula:
     @cached_property
     def as_labels(self) -> frozenset[str]:
         """The columns that give groups, or are inside factor( )."""
-        groups = (name for names in self.groupings.values() for name in names)
-        return frozenset((*groups, *names_in(*filter(is_labelled, self.factors))))
+        return frozenset((*self.groups, *names_in(*filter(is_labelled, self.factors))))
 
     @cached_property
     def learned(self) -> tuple[Call, ...]:
@@ -126,13 +134,11 @@ def parse(
     formula = _parse(text, (), binomial, trials)
     if not formula.has_dot:
         return formula
-    return _parse(text, _others(formula, tuple(columns)), binomial, trials)
+    return _parse(text, _others(formula, columns), binomial, trials)
 
 
-@lru_cache(maxsize=64)
-def _others(formula: Formula, columns: tuple[str, ...]) -> tuple[str, ...]:
-    groups = [name for names in formula.groupings.values() for name in names]
-    taken = {*names_in(formula.response, formula.trials, *formula.offsets), *groups}
+def _others(formula: Formula, columns: Sequence[str]) -> tuple[str, ...]:
+    taken = {*names_in(formula.response, formula.trials, *formula.offsets), *formula.groups}
     taken |= {REPEATS, *formula.groupings, *map(label_column, formula.as_labels)}
     return tuple(name for name in columns if name not in taken)
 
@@ -147,10 +153,11 @@ def _parse(text: str, dot: tuple[str, ...], binomial: bool, trials: str | int | 
             raise InputError(f"the formula {text!r:.200} needs a response, a ~ and terms: y ~ x")
     response, count = _response(left, binomial, trials)
     varying = tuple(dict.fromkeys(reader.varying))
-    formula = Formula(response, count, fixed, varying, tuple(reader.offsets))
+    has_dot = "." in names_in(right)
+    formula = Formula(response, count, fixed, varying, tuple(reader.offsets), has_dot)
     if response in formula.factors:
         raise InputError(f"the formula has the response {str(response)!r} on both sides")
-    return replace(formula, has_dot="." in names_in(right))
+    return formula
 
 
 def _response(
@@ -179,32 +186,32 @@ class _Reader:
     """Wilkinson and Rogers' algebra of terms. It sets random terms and offsets aside."""
 
     dot: tuple[str, ...]
-    varying: list[Varying] = field(default_factory=list)
+    varying: list[RandomTerm] = field(default_factory=list)
     offsets: list[Expression] = field(default_factory=list)
 
     def model(self, expression: Expression) -> tuple[Term, ...]:
         """The terms of a right-hand side, which has an intercept unless it says otherwise."""
         return tuple(sorted(self.add([()], expression), key=len))
 
-    def add(self, terms: list[Term], expression: Expression) -> list[Term]:
-        match expression:
-            case Call("+", summands):
-                for summand in summands:
-                    terms = self.add(terms, summand)
-                return terms
-            case Number(0):
-                return [term for term in terms if term]
-            case Call("-", (removed,)):
-                gone = set(map(frozenset, self.expand(removed)))
-                return [term for term in terms if frozenset(term) not in gone]
-            case Call("(", (Call("|" | "||" as bar, (left, right)),)):
-                self.vary(left, right, is_correlated=bar == "|")
-                return terms
-            case Call("offset", (offset,)):
-                require_arithmetic(offset)
-                self.offsets.append(offset)
-                return terms
-        return _distinct([*terms, *self.expand(expression)])
+    def add(self, start: list[Term], expression: Expression) -> list[Term]:
+        """The terms of `start`, once each summand in turn has added or removed its own."""
+        terms = {frozenset(term): term for term in start}
+        for summand in _summands(expression):
+            match summand:
+                case Number(0):
+                    terms.pop(frozenset(), None)
+                case Call("-", (removed,)):
+                    for term in self.expand(removed):
+                        terms.pop(frozenset(term), None)
+                case Call("(", (Call("|" | "||" as bar, (left, right)),)):
+                    self.vary(left, right, is_correlated=bar == "|")
+                case Call("offset", (offset,)):
+                    require_arithmetic(offset)
+                    self.offsets.append(offset)
+                case _:
+                    for term in self.expand(summand):
+                        terms.setdefault(frozenset(term), term)
+        return list(terms.values())
 
     def expand(self, expression: Expression) -> list[Term]:
         match expression:
@@ -248,7 +255,13 @@ class _Reader:
         for grouping in groupings:
             if not grouping or not all(isinstance(f, Name) or is_labelled(f) for f in grouping):
                 raise InputError(f"in ({left} | {right}), the groups must be given by columns")
-            self.varying.append(Varying(terms, names_in(*grouping), is_correlated))
+            self.varying.append(RandomTerm(terms, names_in(*grouping), is_correlated))
+
+
+def _summands(expression: Expression) -> tuple[Expression, ...]:
+    if isinstance(expression, Call) and expression.function == "+":
+        return expression.arguments
+    return (expression,)
 
 
 def _checked_factor(factor: Expression) -> Expression:

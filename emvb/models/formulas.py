@@ -57,10 +57,11 @@ class FormulaModel(Model):
         Learned transforms, combined groups, and numbers that are labels too need the whole table.
         """
         formula = self.terms()
-        groups = tuple(name for names in formula.groupings.values() for name in names)
-        labels = formula.as_labels.difference(groups) if formula.has_dot else ()
-        is_both = labels or formula.as_labels & formula.as_numbers
-        return None if formula.learned or is_both or len(groups) > 1 else groups
+        factors = formula.as_labels.difference(formula.groups)
+        may_be_both = formula.as_labels & formula.as_numbers or (formula.has_dot and factors)
+        if formula.learned or may_be_both or len(formula.groups) > 1:
+            return None
+        return formula.groups
 
     def read_part(self, source: Any, profile: Profile, **roles: Any) -> Data:
         formula, weights = self.terms(profile.columns), self._weights(**roles)

@@ -14,7 +14,7 @@ from emvb.arrays import Array, Rng
 from emvb.kernels.linalg import outer, whiten
 from emvb.kernels.softplus import gaussian, softplus
 from emvb.models.logit import variational
-from emvb.models.logit.predictor import Effects, Predictor, System, Term, spread
+from emvb.models.logit.predictor import Inferred, Predictor, System, Term, spread
 from emvb.priors import Moments
 from emvb.priors.normal import LOG_TWO_PI
 
@@ -49,7 +49,7 @@ def memory_size(counts: Sequence[int], structure: variational.Structure) -> int:
     return variational.memory_size(counts, structure) + effects * CHAINS
 
 
-def sample(predictor: Predictor, draws: int, rng: Rng, memory: Array) -> Effects:
+def sample(predictor: Predictor, draws: int, rng: Rng, memory: Array) -> Inferred:
     """Averages over about `draws` draws. The bound is that of ln p(y, u), with no entropy."""
     ends = np.cumsum([term.count * term.d * CHAINS for term in predictor.terms])
     q, kept = (
@@ -117,8 +117,8 @@ def _tally(frames: list[_Frame], positions: list[Array], rows: Array) -> list[Ar
 
 
 def _estimates(
-    predictor: Predictor, q: Effects, frames: list[_Frame], averages: list[Array]
-) -> Effects:
+    predictor: Predictor, q: Inferred, frames: list[_Frame], averages: list[Array]
+) -> Inferred:
     """Control variates: E s = 0 and E s εᵀ = −I, and with them a Gaussian would leave no noise."""
     (by_row, residuals), firsts, slopes, seconds = averages[0], *(averages[i::3] for i in (1, 2, 3))
     # The precision of ε, in the linear model that fits locally.

@@ -14,12 +14,12 @@ from emvb.arrays import Array, Rng
 from emvb.errors import InputError
 from emvb.kernels.linalg import outer
 from emvb.kernels.softplus import gaussian, softplus
-from emvb.models.logit.predictor import Effects, Predictor, Term
+from emvb.models.logit.predictor import Inferred, Predictor, Term
 from emvb.models.logit.variational import maximise
 from emvb.priors import Normal
 
 DRAWS = 2048
-#: Effects that are linked in one unit, whose sparse factor may fill in.
+#: Inferred that are linked in one unit, whose sparse factor may fill in.
 MOST_LINKED = 3000
 #: An estimate is refused if its weights leave fewer effective draws than this.
 _FEWEST_EFFECTIVE = 10
@@ -45,7 +45,7 @@ def _side_by_side(terms: Sequence[Term]) -> tuple[Array, Array, int]:
     return np.hstack(places), np.concatenate([term.loadings for term in terms], axis=2), size
 
 
-def _means(q: Effects) -> Array:
+def _means(q: Inferred) -> Array:
     return np.hstack([own.mean.reshape(len(own.mean), -1) for own in q.moments])
 
 

@@ -59,7 +59,7 @@ class Predictor(NamedTuple):
     noise: Any = 0.0
 
 
-class Effects(NamedTuple):
+class Inferred(NamedTuple):
     """q(u). The bound is the sum of `by_row` and `by_level`, short of binomial coefficients.
 
     Attributes:

@@ -20,7 +20,7 @@ from emvb.arrays import Array
 from emvb.kernels.levels import to_levels, to_rows
 from emvb.kernels.linalg import diagonal, invert, outer, whiten
 from emvb.kernels.softplus import Bound, Expansion, chain_rule
-from emvb.models.logit.predictor import Effects, Predictor, Term, solve, spread
+from emvb.models.logit.predictor import Inferred, Predictor, Term, solve, spread
 from emvb.priors import Moments
 
 #: A step leaves about the square of each level's gain, and is the last if that is this share of F.
@@ -77,7 +77,7 @@ def memory_size(counts: Sequence[int], structure: Structure) -> int:
     return sum(n * len(p.i) for n, p in zip(counts, _patterns(structure), strict=True))
 
 
-def maximise(bound: Bound, predictor: Predictor, memory: Array | None = None) -> Effects:
+def maximise(bound: Bound, predictor: Predictor, memory: Array | None = None) -> Inferred:
     """Start from the q in `memory` (batch, size), if it holds one, and leave the new q there."""
     patterns = _patterns(tuple((term.d, term.parents) for term in predictor.terms))
     evaluate = partial(_evaluate, bound, predictor, patterns)
@@ -103,7 +103,7 @@ def maximise(bound: Bound, predictor: Predictor, memory: Array | None = None) ->
     n, at = predictor.trials, state.expansion
     slopes = predictor.successes - n * at.by_mean, n * at.by_mean_twice
     by_noise = 2 * n * at.by_variance, 2 * n * at.by_both
-    return Effects(state.by_row, state.by_level, moments, *slopes, *by_noise)
+    return Inferred(state.by_row, state.by_level, moments, *slopes, *by_noise)
 
 
 def _start(predictor: Predictor, patterns: list[_Pattern], memory: Array | None) -> list[Array]:

@@ -16,11 +16,11 @@ from emvb.joint import Joint
 from emvb.models.formulas import FormulaModel
 from emvb.models.mixed.effects import Effects
 from emvb.models.mixed.layout import Clusters
-from emvb.models.mixed.linear import LinearMixed
-from emvb.models.mixed.logistic import LogisticMixed
-from emvb.models.mixed.logistic_lifted import LiftedLogistic
-from emvb.models.mixed.logistic_rows import check_counts, plain_fit
-from emvb.models.mixed.reduction import rough_fit
+from emvb.models.mixed.linear.joint import LinearMixed
+from emvb.models.mixed.linear.reduction import rough_fit
+from emvb.models.mixed.logistic.joint import LogisticMixed
+from emvb.models.mixed.logistic.lifted import LiftedLogistic
+from emvb.models.mixed.logistic.rows import check_counts, plain_fit
 from emvb.priors.part import Setting
 
 _FAMILIES = {kind.name: kind for kind in (Gaussian, Bernoulli, Binomial)}

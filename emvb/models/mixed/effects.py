@@ -1,6 +1,6 @@
 """`Effects`: a mixed model's design in well-conditioned columns, and its parameters' names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -17,8 +17,6 @@ from emvb.models.mixed.basis import Basis
 from emvb.priors import Moments
 
 FIXED = "fixed_effects"
-#: The most terms that may vary by one grouping.
-MOST_VARYING = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +75,14 @@ class Varying:
 
     @cached_property
     def basis(self) -> Basis:
-        """All the `bases` side by side. The origin is only for a set's own columns to use."""
+        """All the `bases` in one, for coefficients only: see `columns` for the rows."""
         matrix = np.zeros((self.q, self.q))
         for part, basis in zip(self.sets.values(), self.bases, strict=True):
             matrix[part, part] = basis.matrix
         return Basis(np.zeros(self.q), matrix)
 
     def columns(self, z: Array) -> Array:
+        """z (rows, q) in the stored basis."""
         parts = zip(self.sets.values(), self.bases, strict=True)
         return np.concatenate([basis.columns(z[:, part]).T for part, basis in parts]).T
 
@@ -147,6 +146,16 @@ class Effects:
             own, z=tuple(map(cleared, z)), **{n: cleared(getattr(own, n)) for n in names}
         )
 
+    def passes(self, data: Data) -> Callable[[Callable[[Matrices], tuple]], Iterator[tuple]]:
+        """A way to run functions over the `rows` of every part, which in memory are built once.
+
+        For each entry of a function's result, it gives that entry from all the parts.
+        """
+        held = self.rows(data) if data.glimpse is data else None
+        return lambda function: zip(
+            *data.map(lambda part: function(held or self.rows(part))), strict=True
+        )
+
     def published(self, roots: Sequence[Array], moments: Iterable[Moments]) -> dict[str, Moments]:
         """The moments of b = L u as a fit keeps them, from each grouping's L and those of its u."""
         kept = {}
@@ -164,11 +173,6 @@ def _slices(grouping: Grouping) -> list[slice]:
 
 def _require_distinct(grouping: Grouping) -> None:
     names = grouping.names
-    if len(names) > MOST_VARYING:
-        raise InputError(
-            f"{len(names)} terms vary by {grouping.name}, and the limit is {MOST_VARYING}; for one "
-            f"variance that all the labels of x share, write (1 | {grouping.name}:x)"
-        )
     if not (kept := grouping.scatter.independent(names[0] == INTERCEPT)).all():
         raise InputError(
             f"{listing([names[j] for j in np.flatnonzero(~kept)])} cannot vary by {grouping.name}: "

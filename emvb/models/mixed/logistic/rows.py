@@ -1,9 +1,9 @@
 """Binomial rows: their check, their form in a shard, and a first fit that ignores the groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
@@ -12,7 +12,7 @@ from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.data.design import Design, Matrices
 from emvb.data.formula import Formula
-from emvb.data.variables import is_nested
+from emvb.data.groups import is_nested
 from emvb.errors import InputError
 from emvb.kernels.softplus import softplus
 from emvb.models.logit.predictor import Term
@@ -113,20 +113,15 @@ def plain_fit(effects: Effects, data: Data) -> Parameters:
     Along such a direction no row fits worse, whatever the effects are, so the mixed model's
     likelihood has no maximum either. Newton's steps come to point that way, and stay long.
     """
-    held = effects.rows(data) if data.glimpse is data else None
-
-    def over_parts(function: Callable[[Matrices], tuple], combine: Any = sum) -> list[Any]:
-        results = data.map(lambda part: function(held or effects.rows(part)))
-        return [combine(each) for each in zip(*results, strict=True)]
-
-    weight, successes, trials, offsets, divided = over_parts(_totals)
+    each = effects.passes(data)
+    weight, successes, trials, offsets, divided = map(sum, each(_totals))
     if not trials:
         raise InputError("every row has 0 trials")
     # The columns are orthonormal, so this is the nearest that they come to undoing the offsets.
     coefficients = -offsets / weight
     step, best, ridge = 0 * offsets, -np.inf, 1e-15 * trials * np.eye(len(offsets))
     for _ in range(_MOST_STEPS):
-        value, slope, curvature = over_parts(partial(_expansion, coefficients + step))
+        value, slope, curvature = map(sum, each(partial(_expansion, coefficients + step)))
         if not value >= best:
             step /= 2
             continue
@@ -134,7 +129,7 @@ def plain_fit(effects: Effects, data: Data) -> Parameters:
         step = np.linalg.solve(curvature + ridge, slope)
         if slope @ step < 1e-7 + 1e-13 * trials:
             break
-    largest, harm = over_parts(partial(_moves, step), max)
+    largest, harm = map(max, each(partial(_moves, step)))
     rate = (successes + 0.5) / (trials + 1)
     return {
         "plain_fit": coefficients,

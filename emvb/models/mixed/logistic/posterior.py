@@ -11,8 +11,8 @@ from emvb.arrays import Array
 from emvb.kernels.linalg import diagonal
 from emvb.kernels.softplus import Bound
 from emvb.models.logit import variational
-from emvb.models.logit.predictor import Effects, Predictor, System, spread
-from emvb.models.mixed.logistic_rows import Counts
+from emvb.models.logit.predictor import Inferred, Predictor, System, spread
+from emvb.models.mixed.logistic.rows import Counts
 from emvb.priors import Moments
 
 #: B and q take turns until W changes by no more than this share. W barely depends on B.
@@ -26,7 +26,7 @@ def maximise(
     frequencies: Array,
     covariance: Array,
     memory: Array,
-) -> tuple[Effects, Array]:
+) -> tuple[Inferred, Array]:
     """q(u) under a β of this (batch, p, p) covariance, and the precision that the rows give β.
 
     `memory` holds q and then W.

@@ -13,7 +13,7 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels.effects import eliminate, substitute
 from emvb.kernels.linalg import diagonal, whiten
-from emvb.models.mixed.reduction import Reduced
+from emvb.models.mixed.linear.reduction import Reduced
 
 
 @dataclass(eq=False)

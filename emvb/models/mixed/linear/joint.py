@@ -16,11 +16,11 @@ from emvb.kernels.linalg import diagonal, invert, outer
 from emvb.models.mixed.base import MixedJoint
 from emvb.models.mixed.basis import EffectCovariance
 from emvb.models.mixed.effects import FIXED
-from emvb.models.mixed.expansion import expand
 from emvb.models.mixed.layout import Crossing
-from emvb.models.mixed.linear_scoring import given_training, row_scores
-from emvb.models.mixed.posterior import Posterior
-from emvb.models.mixed.reduction import reduce_rows
+from emvb.models.mixed.linear.expansion import expand
+from emvb.models.mixed.linear.posterior import Posterior
+from emvb.models.mixed.linear.reduction import reduce_rows
+from emvb.models.mixed.linear.scores import given_training, row_scores
 from emvb.priors import Beliefs, Block, InverseGamma, Moments, Normal, Point, Role
 from emvb.priors.block import guesses
 from emvb.priors.normal import LOG_TWO_PI, times

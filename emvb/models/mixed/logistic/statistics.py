@@ -11,8 +11,8 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.kernels.linalg import outer
-from emvb.models.logit.predictor import Effects, System, Term, spread
-from emvb.models.mixed.logistic_rows import Counts
+from emvb.models.logit.predictor import Inferred, System, Term, spread
+from emvb.models.mixed.logistic.rows import Counts
 
 
 def summarise(
@@ -21,7 +21,7 @@ def summarise(
     origin: Array,
     roots: Sequence[Array],
     terms: Sequence[Term],
-    q: Effects,
+    q: Inferred,
     complete: Array | None = None,
 ) -> dict[str, Any]:
     """At β = `origin` and effects b = L u. Each array has a leading batch axis.

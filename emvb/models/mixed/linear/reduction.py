@@ -13,7 +13,7 @@ import numpy as np
 
 from emvb.arrays import Array, Parameters
 from emvb.data import Data
-from emvb.data.design import Matrices, passes
+from emvb.data.design import Matrices
 from emvb.kernels.linalg import diagonal, outer
 from emvb.models.mixed.base import numbered
 from emvb.models.mixed.effects import Effects
@@ -127,7 +127,7 @@ def _spread(z: Array, codes: Array) -> Array:
 
 def rough_fit(effects: Effects, data: Data) -> Parameters:
     """Least squares for β, and the residuals' sd about it and within the groups."""
-    each, n = passes(data, effects.rows), data.n
+    each, n = effects.passes(data), data.n
     # The columns are orthonormal. A second round removes what rounding left of a distant mean.
     [products] = each(lambda rows: (rows.weights * (rows.y - rows.offset) @ rows.x,))
     estimate = np.sum(products, axis=0) / n

@@ -19,8 +19,8 @@ from emvb.kernels.softplus import softplus
 from emvb.models.logit import importance
 from emvb.models.logit.predictor import Term, spread
 from emvb.models.mixed.effects import FIXED, Varying
-from emvb.models.mixed.logistic import LogisticMixed
-from emvb.models.mixed.logistic_rows import Counts
+from emvb.models.mixed.logistic.joint import LogisticMixed
+from emvb.models.mixed.logistic.rows import Counts
 from emvb.priors import Beliefs, Block, Normal, Point
 from emvb.priors.part import Setting
 from emvb.priors.supports import Real

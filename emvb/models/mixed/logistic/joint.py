@@ -18,13 +18,12 @@ from emvb.kernels.linalg import diagonal
 from emvb.kernels.logit_quadrature import integrate
 from emvb.kernels.softplus import BOUNDS
 from emvb.models.logit import chains, importance, variational
-from emvb.models.logit.predictor import Effects, Predictor
-from emvb.models.mixed import logistic_posterior
-from emvb.models.mixed import logistic_scoring as scoring
+from emvb.models.logit.predictor import Inferred, Predictor
 from emvb.models.mixed.base import MixedJoint
 from emvb.models.mixed.effects import FIXED
-from emvb.models.mixed.logistic_rows import Counts
-from emvb.models.mixed.logistic_statistics import summarise
+from emvb.models.mixed.logistic import fisher_scoring, posterior
+from emvb.models.mixed.logistic.rows import Counts
+from emvb.models.mixed.logistic.statistics import summarise
 from emvb.priors import Beliefs, Block, Moments, Normal, Point, Role
 from emvb.priors.block import guesses, take
 from emvb.priors.part import Setting
@@ -68,7 +67,7 @@ class LogisticMixed(MixedJoint):
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         """Logistic regression, whose coefficients the effects attenuate, and middling variances."""
         points, block = guesses(self.blocks, count), self.blocks[FIXED]
-        for name in set(self.free) - {FIXED}:
+        for name in (name for name in self.free if name != FIXED):
             factors = np.exp(np.append(-0.5, rng.normal(0, 1.5, count - 1)))
             points[name] = Point((points[name].mean.T * factors).T)
         is_far = block.role.uses_prior and self.effects.extras["separation"].any()
@@ -142,7 +141,7 @@ class LogisticMixed(MixedJoint):
                 found = chains.sample(predictor, q.draws, q.rng(shard), shard.memory)
             elif self._is_uncertain:
                 given = rows, frequencies, _covariance(beliefs[FIXED]), shard.memory
-                found, precision = logistic_posterior.maximise(BOUNDS[q.family], predictor, *given)
+                found, precision = posterior.maximise(BOUNDS[q.family], predictor, *given)
             else:
                 found = variational.maximise(BOUNDS[q.family], predictor, shard.memory)
             shares = found.by_row + rows.constants
@@ -159,11 +158,13 @@ class LogisticMixed(MixedJoint):
 
     def update(self, statistics: Any, beliefs: Beliefs) -> Beliefs:
         roots = [root for root, _ in self.roots(beliefs)]
-        return beliefs | scoring.step(self.blocks, self.effects.terms, statistics, beliefs, roots)
+        return beliefs | fisher_scoring.step(
+            self.blocks, self.effects.terms, statistics, beliefs, roots
+        )
 
     def gradient(self, name: str, statistics: Any, points: Beliefs) -> Array:
         if name == FIXED:
-            return scoring.fixed_slope(self.blocks[name], statistics, points[name].mean)
+            return fisher_scoring.fixed_slope(self.blocks[name], statistics, points[name].mean)
         conditional = self.covariance_conditional(
             name, statistics["counts"], statistics["scatters"]
         )
@@ -176,7 +177,8 @@ class LogisticMixed(MixedJoint):
         for term in self.effects.terms:
             for name in set(term.sets) & set(self.named(Role.MAXIMUM)):
                 wide = (
-                    diagonal(beliefs[name].mean).sum(axis=(1, 2, 3)) > (0.75 * scoring.WIDEST) ** 2
+                    diagonal(beliefs[name].mean).sum(axis=(1, 2, 3))
+                    > (0.75 * fisher_scoring.WIDEST) ** 2
                 )
                 reasons[wide] = (
                     f"the sd between the groups of {term.grouping.name} grows without limit: "
@@ -261,10 +263,10 @@ def _covariance(fixed: Normal | Point) -> Array:
     return np.zeros((*fixed.mean.shape, fixed.mean.shape[1]))
 
 
-def _by_quadrature(predictor: Predictor, rows: Counts) -> Effects:
+def _by_quadrature(predictor: Predictor, rows: Counts) -> Inferred:
     y, n, offsets, (term,), _ = predictor
     edges = np.append(0, rows.groups[0].sizes.cumsum())
     found = integrate(edges, offsets, term.loadings, y, n)
     moments, weights = Moments(found.means, found.covariances), n * found.spreads
     slopes = y - n * found.chances, weights, weights, n * found.skews
-    return Effects(np.zeros_like(offsets), [found.logs], [moments], *slopes)
+    return Inferred(np.zeros_like(offsets), [found.logs], [moments], *slopes)

@@ -6,7 +6,7 @@ from scipy.special import logsumexp
 from emvb.arrays import Array
 from emvb.data.design import Matrices
 from emvb.models.mixed.layout import Crossing
-from emvb.models.mixed.posterior import Posterior
+from emvb.models.mixed.linear.posterior import Posterior
 from emvb.protocols import Fitted
 
 #: The nanoseconds to spend on draws of θ. If they allow too few, θ is held at its centre.

@@ -1,0 +1,1 @@
+"""The linear mixed model, whose effects have a Gaussian posterior."""

@@ -1,0 +1,1 @@
+"""The logistic mixed model, whose effects take quadrature, a bound or draws."""
