@@ -15,6 +15,8 @@ from emvb.kernels.simd import helper, kernel
 _SAFE = 1e-250
 # Log probabilities below this stand for ln 0.
 _RULED_OUT = -1e50
+# A row that moves less than this changes its neighbours' best bound by about its square.
+_SETTLED = 1e-6
 
 
 @helper
@@ -135,10 +137,14 @@ def _ascend(
     marginals: Array,
     sweeps: int,
 ) -> tuple[Array, Array]:
-    """Sweep to and fro, visiting only the rows beside one that has just moved."""
+    """Update every row, and then those beside one that has moved, in the order that they moved.
+
+    A sequence gets at most `sweeps` updates for each of its rows.
+    """
     batch, k, rows = table.shape
     terms, pairs = np.zeros((batch, rows)), np.zeros((batch, k, k))
-    logs, shares, stale = np.empty(k), np.empty(k), np.empty(rows + 1, np.bool_)
+    logs, shares = np.empty(k), np.empty(k)
+    queue, is_queued = np.empty(rows, np.int64), np.empty(rows, np.bool_)
     for s in range(batch):
         if np.isnan(marginals[s, 0, 0]):
             terms[s, 0] = np.nan
@@ -146,35 +152,38 @@ def _ascend(
         for sequence in range(len(edges) - 1):
             first, last = edges[sequence], edges[sequence + 1]
             for t in range(first, last):
-                stale[t] = True
-            for sweep in range(sweeps):
-                settled = True
-                for step in range(last - first):
-                    t = last - 1 - step if sweep % 2 else first + step
-                    if not stale[t]:
-                        continue
-                    for j in range(k):
-                        logs[j] = table[s, j, t]
-                        for i in range(k if t > first else 0):
-                            logs[j] += marginals[s, i, t - 1] * log_transitions[s, i, j]
-                        for i in range(k if t < last - 1 else 0):
-                            logs[j] += marginals[s, i, t + 1] * log_transitions[s, j, i]
-                    normaliser, change, entropy = _normalise(logs, shares), 0.0, 0.0
-                    for j in range(k):
-                        change += abs(shares[j] - marginals[s, j, t])
-                        entropy += shares[j] * (normaliser - logs[j])
-                        marginals[s, j, t] = shares[j]
-                    terms[s, t], stale[t] = entropy, False
-                    if change > 1e-9:
-                        stale[t - 1] = stale[t + 1] = True
-                        settled = False
-                if settled:
+                queue[t], is_queued[t] = t, True
+            # The queue is a ring within the sequence's own rows.
+            front, back, waiting = first, first, last - first
+            for _ in range(sweeps * (last - first)):
+                t = queue[front]
+                front = front + 1 if front + 1 < last else first
+                is_queued[t], waiting = False, waiting - 1
+                for j in range(k):
+                    score = table[s, j, t]
+                    for i in range(k if t > first else 0):
+                        score += marginals[s, i, t - 1] * log_transitions[s, i, j]
+                    for i in range(k if t < last - 1 else 0):
+                        score += marginals[s, i, t + 1] * log_transitions[s, j, i]
+                    logs[j] = score
+                _normalise(logs, shares)
+                change = 0.0
+                for j in range(k):
+                    change += abs(shares[j] - marginals[s, j, t])
+                    marginals[s, j, t] = shares[j]
+                for beside in (t - 1, t + 1):
+                    if change > _SETTLED and first <= beside < last and not is_queued[beside]:
+                        queue[back], is_queued[beside], waiting = beside, True, waiting + 1
+                        back = back + 1 if back + 1 < last else first
+                if not waiting:
                     break
             for t in range(first, last):
                 for j in range(k):
-                    terms[s, t] += marginals[s, j, t] * table[s, j, t]
+                    share = marginals[s, j, t]
+                    if share != 0:
+                        terms[s, t] += share * (table[s, j, t] - np.log(share))
                     for i in range(k if t > first else 0):
-                        pair = marginals[s, i, t - 1] * marginals[s, j, t]
+                        pair = marginals[s, i, t - 1] * share
                         terms[s, t] += pair * log_transitions[s, i, j]
                         pairs[s, i, j] += frequencies[first] * pair
     return terms, pairs

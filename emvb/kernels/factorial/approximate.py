@@ -20,15 +20,18 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels import approximate_chain, chain
 from emvb.kernels.factorial import particles
-from emvb.kernels.factorial.potential import Expectations, Potential, correlate, transform
+from emvb.kernels.factorial.potential import Expectations, Potential, by_row
 from emvb.kernels.linalg import diagonal
 
 #: The most sweeps from nothing, and from the last E-step's marginals.
 COLD_SWEEPS, WARM_SWEEPS = 40, 2
 #: About how many warm E-steps one from nothing costs.
 COLD_WORK = 15
-#: Sweeps stop when they gain less than this many nats for each row.
-_TOLERANCE = 1e-7
+#: Sweeps stop when they gain less than this many nats for each row. Far less would let the one
+#: stretch that settles last hold up a whole long sequence.
+_TOLERANCE = 1e-5
+#: The mean field's step gives a chain at most this many updates for each row.
+_UPDATES = 6
 #: The size of the filter whose path is a start.
 _PARTICLES = 16
 #: Two q are taken to agree about a row if no marginal differs by more than this.
@@ -49,7 +52,8 @@ def mean_field(
     table: Array, log_transitions: Array, edges: Array, frequencies: Array, last: Array
 ) -> tuple[Array, Array]:
     """q(z) = Π_m Π_t q_mt(z_mt)."""
-    return approximate_chain.factorise(table, log_transitions, edges, frequencies, last.copy(), 6)
+    given = table, log_transitions, edges, frequencies
+    return approximate_chain.factorise(*given, last.copy(), _UPDATES)
 
 
 def infer(potential: Potential, step: Step, marginals: Array, ages: Array) -> Expectations:
@@ -58,20 +62,24 @@ def infer(potential: Potential, step: Step, marginals: Array, ages: Array) -> Ex
     Those (batch, M k, rows) are overwritten, and so are the `ages` (batch,), which count the
     E-steps so far. A member whose age is NaN has had none.
     """
-    result, cold = Expectations.zeros(potential), np.isnan(ages)
+    result, cold = Expectations.zeros(potential)._replace(marginals=marginals), np.isnan(ages)
     ages[:] = np.where(cold, 1, ages + 1)
     # At ages 4, 16, 64 and so on: often while θ moves fast, and at little cost in all.
     due = np.log2(ages) % 2 == 0
-    if len(members := np.flatnonzero(~cold)):
+    for members in _chosen(~cold):
         warm = _Chains(potential.take(members), step)
         result.put(members, warm.climb(marginals[members], WARM_SWEEPS))
-    if len(members := np.flatnonzero(due & ~cold)):
+    for members in _chosen(due & ~cold):
         chains = _Chains(potential.take(members), step)
-        result.put(members, chains.challenge(result.take(members), int(ages[members[0]])))
-    if len(members := np.flatnonzero(cold)):
+        result.put(members, chains.challenge(result.take(members), int(ages[members][0])))
+    for members in _chosen(cold):
         result.put(members, _from_nothing(potential.take(members), step))
-    marginals[...] = result.marginals
     return result
+
+
+def _chosen(mask: Array) -> list[slice | Array]:
+    """An index of the members in the mask, if it has any. For all of them, it makes no copies."""
+    return [slice(None) if mask.all() else mask] if mask.any() else []
 
 
 def _from_nothing(potential: Potential, step: Step) -> Expectations:
@@ -79,68 +87,62 @@ def _from_nothing(potential: Potential, step: Step) -> Expectations:
     field's. Its bound is therefore never below the mean field's."""
     chains = _Chains(potential, structured)
     found = chains.from_path(0)
-    factorised = _Chains(potential, mean_field).climb(found.marginals, COLD_SWEEPS)
+    factorised = _Chains(potential, mean_field).climb(found.marginals.copy(), COLD_SWEEPS)
     if step is mean_field:
         return factorised
     best = chains.better(found, chains.climb(factorised.marginals, WARM_SWEEPS))
     return chains.climb(best.marginals, COLD_SWEEPS)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class _Chains:
     """Products of one distribution for each chain, each of the family that `step` finds."""
 
     potential: Potential
     step: Step
 
-    def __post_init__(self) -> None:
-        potential, chain_of = (
-            self.potential,
-            np.arange(self.potential.chains).repeat(self.potential.k),
-        )
-        self.same_chain = chain_of[:, None] == chain_of
-        self.across = np.where(self.same_chain, 0.0, potential.couplings)
-        self.alone, own = potential.opened(), diagonal(potential.couplings).mT / 2
-        self.alone += own[..., potential.patterns] if own.shape[2] > 1 else own
-        self.per_frequency = 1 / np.maximum(potential.frequencies, 1e-300)
-
     def _sweep(self, marginals: Array) -> tuple[Array, Array]:
         """Update each chain in turn, in place. Returns the rows' terms and the counts."""
         potential, k = self.potential, self.potential.k
         terms, pairs = np.zeros_like(marginals[:, 0]), np.empty(potential.log_transitions.shape)
+        rows = potential.edges, potential.frequencies
         for m in range(potential.chains):
             own = slice(m * k, (m + 1) * k)
-            pulls = transform(self.across[:, :, own], potential.patterns, marginals)
-            table, moves = pulls + self.alone[:, own], potential.log_transitions[:, m].copy()
-            found, pairs[:, m] = self.step(
-                table, moves, potential.edges, potential.frequencies, marginals[:, own]
-            )
-            np.multiply(table, self.per_frequency, out=marginals[:, own])
-            terms += found - np.einsum("bjt,bjt->bt", marginals[:, own], pulls)
-        pulls = transform(self.across, potential.patterns, marginals)
-        terms += np.einsum("bjt,bjt->bt", marginals, pulls) / 2
+            table = potential.pull(own, slice(own.start), marginals)
+            table += (later := potential.pull(own, slice(own.stop, None), marginals))
+            table += potential.fields[:, own]
+            table += by_row(diagonal(potential.couplings)[..., own].mT / 2, potential.patterns)
+            table[..., potential.edges[:-1]] += potential.log_initial[:, m, :, None]
+            moves = potential.log_transitions[:, m].copy()
+            found, pairs[:, m] = self.step(table, moves, *rows, marginals[:, own])
+            np.multiply(table, potential.per_frequency, out=marginals[:, own])
+            # Each later chain will count its coupling with this one, once it has moved.
+            terms += found
+            terms -= np.einsum("bjt,bjt->bt", marginals[:, own], later)
         terms[:, potential.edges[-1] :] = 0.0
         return terms, pairs
 
-    def climb(self, start: Array, sweeps: int) -> Expectations:
-        """Sweep from some marginals until no member's bound rises."""
-        potential, marginals, bound = self.potential, start.copy(), np.array(-np.inf)
+    def climb(self, marginals: Array, sweeps: int) -> Expectations:
+        """Sweep from some marginals, which are overwritten, until no member's bound rises."""
+        potential, bound = self.potential, np.array(-np.inf)
         for _ in range(sweeps):
             terms, pairs = self._sweep(marginals)
             last, bound = bound, terms @ potential.frequencies
             if not (bound - last > _TOLERANCE * potential.frequencies.sum()).any():
                 break
         # Different chains are independent, and one chain is in one state at a time.
-        weighted, count = marginals * potential.frequencies, potential.couplings.shape[1]
-        products = correlate(weighted, marginals, potential.patterns, count)
-        totals = np.where(self.same_chain, products, 0.0).sum(axis=-1, keepdims=True)
-        products = np.where(self.same_chain, totals * np.eye(len(self.same_chain)), products)
+        products = potential.correlate(marginals * potential.frequencies, marginals)
+        chain_of = np.arange(potential.chains).repeat(potential.k)
+        same_chain = chain_of[:, None] == chain_of
+        totals = np.where(same_chain, products, 0.0).sum(axis=-1, keepdims=True)
+        products = np.where(same_chain, totals * np.eye(len(chain_of)), products)
         return Expectations(terms, marginals, products, pairs)
 
     def better(self, first: Expectations, second: Expectations) -> Expectations:
         """For each member, the one with the higher bound. It overwrites `first`."""
         wins = (second.terms - first.terms) @ self.potential.frequencies > 0
-        first.put(wins, second.take(wins))
+        for members in _chosen(wins):
+            first.put(members, second.take(members))
         return first
 
     def from_path(self, seed: int) -> Expectations:

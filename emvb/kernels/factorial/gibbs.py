@@ -15,7 +15,7 @@ from emvb.kernels.factorial import particles
 from emvb.kernels.factorial.potential import (
     Expectations,
     Potential,
-    correlate,
+    by_row,
     joint_states,
     transform,
 )
@@ -43,28 +43,36 @@ def sample(potential: Potential, path: Array, draws: int, rng: Rng) -> Expectati
         sample(some, fresh := particles.run(some, _PARTICLES, rng).path, _BURN_IN, rng)
         path[cold] = fresh
     result, fields = Expectations.zeros(potential), potential.opened()
-    patterns, count = potential.patterns, potential.couplings.shape[1]
     for _ in range(draws):
         for group in np.array_split(rng.permutation(potential.chains), groups):
             own = (group[:, None] * potential.k + np.arange(potential.k)).ravel()
-            table = _scores(potential, fields, path, own)
-            result.pairs[:, group] += _draw(potential, table, group, 1, rng)
-            path[:, own] = _states(len(group), potential.k).T @ np.sign(table)
-        pulls = fields + transform(potential.couplings, patterns, path) / 2
+            others = potential.couplings[:, :, own]
+            others[..., own] = 0.0
+            pulls = transform(others, potential.patterns, path)
+            pulls += fields[:, own]
+            table, pairs = _draw(potential, group, pulls, 1, rng)
+            result.pairs[:, group] += pairs
+            path[:, own] = _states(len(group), potential.k).T @ np.sign(table, out=table)
+        pulls = transform(potential.couplings / 2, potential.patterns, path)
+        pulls += fields
         result.terms[...] += np.einsum("bjt,bjt->bt", path, pulls)
         result.marginals[...] += path
-        result.products[...] += correlate(path * potential.frequencies, path, patterns, count)
-    return Expectations(*(total / draws for total in result))
+        result.products[...] += potential.correlate(
+            np.multiply(path, potential.frequencies, out=pulls), path
+        )
+    for total in result:
+        total /= draws
+    return result
 
 
 def _all_at_once(potential: Potential, draws: int, rng: Rng) -> Expectations:
-    states, fields = _states(potential.chains, potential.k), potential.opened()
-    scores = _scores(potential, fields, np.zeros_like(fields), np.arange(fields.shape[1]))
-    pairs = _draw(potential, table := scores.copy(), np.arange(potential.chains), draws, rng)
-    shares, ones = table / np.maximum(potential.frequencies, 1e-300), np.ones_like(table[:, :1])
-    visits = correlate(table, ones, potential.patterns, potential.couplings.shape[1])
-    terms = np.einsum("bjt,bjt->bt", shares, scores)
-    return Expectations(terms, states.T @ shares, states.T @ (visits * states), pairs)
+    states, everyone = _states(potential.chains, potential.k), np.arange(potential.chains)
+    table, pairs = _draw(potential, everyone, fields := potential.opened(), draws, rng)
+    visits = potential.correlate(table, np.ones_like(table[:, :1]))
+    table *= potential.per_frequency
+    marginals, within = states.T @ table, by_row(_within(potential, everyone), potential.patterns)
+    terms = np.einsum("bjt,bjt->bt", marginals, fields) + np.einsum("bjt,bjt->bt", table, within)
+    return Expectations(terms, marginals, states.T @ (visits * states), pairs)
 
 
 @cache
@@ -72,21 +80,24 @@ def _states(chains: int, k: int) -> Array:
     return joint_states(range(chains), chains, k)
 
 
-def _scores(potential: Potential, fields: Array, path: Array, own: Array) -> Array:
-    """(batch, joint states, rows) for the chains whose entries of s are `own`, given the rest."""
-    states, patterns = _states(len(own) // potential.k, potential.k), potential.patterns
-    couplings = states @ potential.couplings[:, :, own]
-    within = (couplings[..., own] * states).sum(axis=3).mT / 2
-    couplings[..., own] = 0.0
-    table = transform(couplings, patterns, path) + states @ fields[:, own]
-    table += within[..., patterns] if within.shape[2] > 1 else within
-    return np.ascontiguousarray(table)
+def _within(potential: Potential, group: Array) -> Array:
+    """(batch, joint states, patterns) ½ sᵀ couplings s among a group of chains."""
+    states = joint_states(group, potential.chains, potential.k)
+    return np.vecdot(states @ potential.couplings, states).mT / 2
 
 
-def _draw(potential: Potential, table: Array, group: Array, draws: int, rng: Rng) -> Array:
-    """Turn a group's scores into frequency × the shares of some draws. Returns its counts."""
-    by_chain = _states(len(group), potential.k).reshape(-1, len(group), potential.k).swapaxes(0, 1)
+def _draw(
+    potential: Potential, group: Array, fields: Array, draws: int, rng: Rng
+) -> tuple[Array, Array]:
+    """Draw a group's paths under its own `fields` (batch, chains × k, rows).
+
+    Returns frequency × the draws' shares (batch, joint states, rows), and the chains' counts.
+    """
+    states = _states(len(group), potential.k)
+    table = states @ fields
+    table += by_row(_within(potential, group), potential.patterns)
+    by_chain = states.reshape(len(states), len(group), -1).swapaxes(0, 1)
     moves = (by_chain @ potential.log_transitions[:, group] @ by_chain.mT).sum(axis=1)
     rows, paths = (potential.edges, potential.frequencies), np.full(len(potential.edges) - 1, draws)
     _, pairs = approximate_chain.draw(table, np.ascontiguousarray(moves), *rows, paths, rng)
-    return by_chain.mT @ pairs[:, None] @ by_chain
+    return table, by_chain.mT @ pairs[:, None] @ by_chain

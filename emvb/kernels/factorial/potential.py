@@ -9,6 +9,7 @@ Rows of one pattern (of missing cells) share their couplings. Rows are padded to
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,18 @@ class Potential:
     @property
     def k(self) -> int:
         return self.log_transitions.shape[2]
+
+    @cached_property
+    def per_frequency(self) -> Array:
+        """(rows,) what turns a pass's frequency × marginal into the marginal."""
+        return 1 / np.maximum(self.frequencies, 1e-300)
+
+    def pull(self, on: slice, by: slice, marginals: Array) -> Array:
+        """What the couplings add to the scores of some entries of s, from the others' marginals."""
+        return transform(self.couplings[..., on, by], self.patterns, marginals[:, by])
+
+    def correlate(self, left: Array, right: Array) -> Array:
+        return correlate(left, right, self.patterns, self.couplings.shape[1])
 
     def opened(self) -> Array:
         """The fields, with the initial distributions added in each sequence's first row."""
@@ -83,7 +96,7 @@ class Expectations(NamedTuple):
         like = potential.fields[:, 0], potential.fields, potential.couplings
         return cls(*(np.zeros(array.shape) for array in (*like, potential.log_transitions)))
 
-    def take(self, members: Array) -> "Expectations":
+    def take(self, members: slice | Array) -> "Expectations":
         return Expectations(*(array[members] for array in self))
 
     def put(self, members: slice | Array, others: "Expectations") -> None:
@@ -92,12 +105,17 @@ class Expectations(NamedTuple):
             mine[members] = theirs
 
 
-def joint_states(chains: Sequence[int], total: int, k: int) -> Array:
+def joint_states(chains: Sequence[int] | Array, total: int, k: int) -> Array:
     """(k^len(chains), total × k) s for each joint state of some chains, with 0 for the others."""
     states = np.indices((k,) * len(chains)).reshape(len(chains), k ** len(chains)).T
     vectors = np.zeros((len(states), total * k))
     np.put_along_axis(vectors, states + k * np.array(chains, dtype=int), 1.0, axis=1)
     return vectors
+
+
+def by_row(values: Array, patterns: Array) -> Array:
+    """Values (..., patterns) as each row's, or as one for all the rows if they share a pattern."""
+    return values if values.shape[-1] == 1 else values.take(patterns, axis=-1)
 
 
 def transform(matrices: Array, patterns: Array, vectors: Array) -> Array:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.kernels.factorial.potential import Expectations, correlate, transform
+from emvb.kernels.factorial.potential import Expectations, by_row, correlate, transform
 from emvb.kernels.linalg import invert, whiten
 from emvb.models.factorial.design import Design
 from emvb.priors.matrix_normal import MatrixNormal
@@ -82,9 +82,9 @@ class Emission:
     def _residuals(self) -> Array:
         """(batch, d, rows) the cells less the average of all the joint states' means."""
         residuals = self.rows.cells - (self.design.average @ self.coefficients.mean)[..., None]
-        return (
-            residuals if self.rows.seen.all() else residuals * self.rows.seen[self.rows.patterns].T
-        )
+        if not self.rows.seen.all():
+            residuals *= by_row(self.rows.seen.T, self.rows.patterns)
+        return residuals
 
     @cached_property
     def _spread(self) -> Array:
@@ -114,10 +114,10 @@ class Emission:
             root, counted = self.coefficients.whitened[0], seen.shape[1] * seen.any(axis=1)
             middle, rest = root @ self.design.average, root @ self.design.deviations
             by_pattern -= counted * np.square(middle).sum(axis=1)[:, None] / 2
-            fields -= rest.mT @ middle[..., None] * counted[patterns]
+            fields -= rest.mT @ middle[..., None] * by_row(counted, patterns)
             couplings -= (rest.mT @ rest)[:, None] * counted[:, None, None]
         distances = np.einsum("bit,bit->bt", pulls, self._residuals)
-        return by_pattern[:, patterns] - distances / 2, fields, couplings
+        return by_row(by_pattern, patterns) - distances / 2, fields, couplings
 
     def sums(self, expected: Expectations, frequencies: Array) -> Sums:
         (_, patterns, seen), effects, features = self.rows, self._effects, self.design.features
