@@ -139,7 +139,7 @@ class Table:
         first_row: How many rows of its source come before it, if it is only a part.
         consecutive: If it is a sample, how many rows at its top are consecutive in the source.
         beside: For a part, its share of any roles that were given as one value for each row.
-        categorical: For a part of a frame, the columns that are labels by their type.
+        categorical: The columns that are labels by their type, even if those are numbers.
     """
 
     columns: tuple[Column, ...]

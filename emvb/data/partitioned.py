@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -56,6 +56,8 @@ class Partitioned(Data):
     parts: Parts[Data]
     censuses: Sequence[Census]
     sample: Data | None = None
+
+    streamed: ClassVar[bool] = True
 
     def __len__(self) -> int:
         return sum(census.rows for census in self.censuses)

@@ -13,7 +13,7 @@ from emvb.data.table import CHUNK_CELLS, Data
 
 def quantiles(data: Data, levels: Array) -> Array:
     """(columns, levels), or NaN for a column with no values."""
-    if data.glimpse is not data:
+    if data.streamed:
         return _in_two_passes(data, levels)
     if data.weights is None:
         step = max(1, CHUNK_CELLS // len(data))

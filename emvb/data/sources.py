@@ -1,7 +1,7 @@
 """Arrays, lists, dicts and data frames as a `Table`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,8 +27,13 @@ _COLLECTED = (
 )
 
 
-def to_table(source: Any, sequences: bool = False) -> Table:
-    """Any accepted source as a table, without copying an array of real numbers."""
+def to_table(source: Any, sequences: bool = False, only: Collection[Any] = ()) -> Table:
+    """Any accepted source as a table, without copying an array of real numbers.
+
+    Args:
+        sequences: Whether it may be several sequences, as for `as_data`.
+        only: If given, the columns that are wanted, so that the others need not be converted.
+    """
     if isinstance(source, Table):
         return source
     if isinstance(source, Data):
@@ -36,7 +41,7 @@ def to_table(source: Any, sequences: bool = False) -> Table:
     if type(source) is np.ndarray:
         return _from_array(source, sequences)
     if is_instance(source, "pandas", "DataFrame"):
-        return _from_pandas(source)
+        return _from_pandas(source, only)
     if isinstance(source, str | os.PathLike):
         from emvb.data.files import read_table
 
@@ -69,11 +74,17 @@ def to_table(source: Any, sequences: bool = False) -> Table:
     )
 
 
-def _from_pandas(frame: Any) -> Table:
-    matrix = None if len(frame.columns) in _FEW_COLUMNS else _as_one_matrix(frame)
-    items = list(
-        frame.items() if matrix is None else zip(frame.columns.tolist(), matrix.T, strict=True)
-    )
+def _from_pandas(frame: Any, only: Collection[Any]) -> Table:
+    # A name that is unknown or repeated is reported later, with all the names at hand.
+    if only and not (frame.columns.is_unique and all(type(n) is str and n in frame for n in only)):
+        only = ()
+    width = len(frame.columns)
+    wanted = len(only) or width
+    matrix = _as_one_matrix(frame) if wanted not in _FEW_COLUMNS and 2 * wanted > width else None
+    if matrix is not None:
+        items = list(zip(frame.columns.tolist(), matrix.T, strict=True))
+    else:
+        items = [(name, frame[name]) for name in only] or list(frame.items())
     # The names 0, 1, ... are the ones that pandas makes up.
     if [name for name, _ in items] == list(range(len(items))):
         return from_columns((None, cells) for _, cells in items)
@@ -101,7 +112,13 @@ def _from_data(data: Data) -> Table:
             cells = labels[np.nan_to_num(cells, nan=-1).astype(np.int64)]
         column = column_at(position, "", cells)
         columns.append(column if column.name == name else Column(name, cells))
-    return Table(tuple(columns), data.notes, matrix=data.values, lengths=data.lengths)
+    return Table(
+        tuple(columns),
+        data.notes,
+        matrix=data.values,
+        lengths=data.lengths,
+        categorical=tuple(data.levels),
+    )
 
 
 def _from_array(array: Array, sequences: bool) -> Table:

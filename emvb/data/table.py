@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -40,6 +41,9 @@ class Data:
     source_rows: Array | None = None
     dropped_cells: int = 0
     notes: tuple[str, ...] = ()
+
+    #: Whether the rows are read a part at a time, and `values` is not at hand.
+    streamed: ClassVar[bool] = False
 
     def __len__(self) -> int:
         return len(self.values)

@@ -14,6 +14,9 @@ from emvb.data.cells import LARGEST_EXACT_INTEGER
 from emvb.data.columns import Column, Table, automatic_name
 from emvb.errors import InputError
 
+#: What pandas and Polars call their types of labels.
+_CATEGORICAL = ("CategoricalDtype", "Categorical", "Enum")
+
 
 def to_cells(values: Any, name: str, keep_padding: bool = False) -> Array:
     """One column from any library, in a form that `Column.cells` allows."""
@@ -91,9 +94,11 @@ def _to_text(cell: Any, keep_padding: bool) -> str | None:
 
 def from_columns(items: Iterable[tuple[Any, Any]], matrix: Array | None = None) -> Table:
     """A table of (name, values) pairs, in which a name may be None or empty. See `Table.matrix`."""
-    columns = []
+    columns, categorical = [], []
     for position, (key, values) in enumerate(items):
         unnamed = key is None or key == ""
         name = automatic_name(position) if unnamed else str(key)
         columns.append(Column(name, to_cells(values, name), unnamed))
-    return Table(tuple(columns), matrix=matrix)
+        if type(getattr(values, "dtype", None)).__name__ in _CATEGORICAL:
+            categorical.append(name)
+    return Table(tuple(columns), matrix=matrix, categorical=tuple(categorical))

@@ -25,7 +25,6 @@ from emvb.data.groups import (
 from emvb.data.roles import grouped, role_column, to_weights
 from emvb.data.sources import to_table
 from emvb.data.table import Data
-from emvb.data.values import is_instance
 from emvb.errors import InputError
 
 type Levels = Mapping[str, tuple[str, ...]]
@@ -54,9 +53,10 @@ def read_training(
         columns: What "." stands for. By default, all but the identifiers and dates.
     """
     formula = formula_for(())
-    if is_instance(source, "pandas", "DataFrame") and not formula.has_dot:
-        source = _needed(source, {*formula.variables, *[weights] * isinstance(weights, str | int)})
-    table = to_table(source).without_spacers()
+    only = (
+        () if formula.has_dot else {*formula.variables, *[weights] * isinstance(weights, str | int)}
+    )
+    table = to_table(source, only=only).without_spacers()
     notes = list(table.notes)
     weights = table.name_of(weights) if type(weights) is int else weights
     if formula.has_dot:
@@ -68,7 +68,7 @@ def read_training(
     if isinstance(weights, str) and formula.trials == Name(weights):
         raise InputError(f"column {weights!r} gives the trials, so leave it out of the weights")
 
-    encoded = _encode(table, formula, _declared_labels(source), binomial)
+    encoded = _encode(table, formula, table.categorical, binomial)
     data = _assemble(table, source, encoded, weights, notes)
     if not len(kept := _complete(data)):
         if not np.isnan(data.values).any(axis=1).all():
@@ -176,26 +176,6 @@ def _other_columns(
     remedy = "; to include it, name it in the formula"
     left_out = [note.split("; ")[0] + remedy for note in notes if note.startswith("left out")]
     return {column.name for column in kept}, left_out
-
-
-def _needed(frame: Any, names: Collection[Any]) -> Any:
-    """Only these columns of a frame, since converting one of text takes a while."""
-    is_plain = frame.columns.is_unique and all(type(n) is str and n in frame for n in names)
-    return {name: frame[name] for name in names} if is_plain else frame
-
-
-def _declared_labels(source: Any) -> Collection[str]:
-    """The columns that are categorical by type, even if their labels are numbers."""
-    if isinstance(source, Table):
-        return source.categorical
-    if isinstance(source, Mapping):
-        kinds = [getattr(cells, "dtype", None) for cells in source.values()]
-    elif is_instance(source, "pandas", "DataFrame"):
-        kinds = source.dtypes.tolist()
-    else:
-        return source.levels if isinstance(source, Data) else ()
-    pairs = zip(source, kinds, strict=True)
-    return {str(name) for name, kind in pairs if type(kind).__name__ == "CategoricalDtype"}
 
 
 def _encode(

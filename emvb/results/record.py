@@ -10,13 +10,11 @@ import numpy as np
 
 from emvb.arrays import Array, Parameters
 from emvb.data.profile import Profile
-from emvb.errors import (
-    InputError,
-)
+from emvb.errors import InputError
 from emvb.inference.density import Density
 from emvb.inference.information import Information, information
 from emvb.inference.loop import CONVERGED, MAX_ITER
-from emvb.inference.search import Optimum, Tally
+from emvb.inference.optimum import Optimum, Tally
 from emvb.inference.sweep import numerics
 from emvb.joint import Joint
 from emvb.methods import METHODS
