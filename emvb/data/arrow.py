@@ -3,8 +3,11 @@
 `pyarrow.array` and an array's `to_numpy` import pandas, so tensors and buffers stand in for them.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +16,15 @@ from emvb.arrays import Array
 from emvb.data.columns import Table, column_at
 
 # Reads a file from the top: every column in its own type, or the ones at some positions as text.
-type Scan = Callable[[Sequence[int] | None], Iterable[pa.RecordBatch]]
+type Batches = Callable[[Sequence[int] | None], Iterable[pa.RecordBatch]]
 
+_THREADS = 4
 _PLAIN = {pa.float64().id, pa.int64().id}
 _TEXT = {pa.string().id, pa.large_string().id, pa.dictionary(pa.int32(), pa.string()).id}
 
 
 def collect(
-    scan: Scan,
+    scan: Batches,
     names: Sequence[str],
     missing: Collection[str],
     decimal: str | None = None,
@@ -78,11 +82,11 @@ def _is_number(kind: pa.DataType) -> bool:
     return not types.is_temporal(kind) and (types.is_primitive(kind) or types.is_decimal(kind))
 
 
-def _text(scan: Scan, position: int, missing: Collection[str]) -> Array:
+def _text(scan: Batches, position: int, missing: Collection[str]) -> Array:
     return _texts(scan, [position], missing)[position]
 
 
-def _texts(scan: Scan, positions: Sequence[int], missing: Collection[str]) -> dict[int, Array]:
+def _texts(scan: Batches, positions: Sequence[int], missing: Collection[str]) -> dict[int, Array]:
     parts: dict[int, list[Array]] = {position: [np.empty(0, object)] for position in positions}
     for batch in scan(positions):
         for position, cells in zip(positions, batch.columns, strict=True):
@@ -98,6 +102,22 @@ def _labels(cells: pa.Array, missing: Collection[str]) -> Array:
     written = ((label or "").strip() for label in distinct)
     labels = np.array([None if label in missing else label for label in written], object)
     return labels[np.from_dlpack(coded.indices).astype(np.intp)]
+
+
+def in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, a few items ahead. One item or one core is not worth a thread."""
+    items, threads = iter(items), min(_THREADS, pa.cpu_count())
+    first = list(islice(items, 2))
+    if len(first) < 2 or threads < 2:
+        yield from map(function, chain(first, items))
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in chain(first, items):
+            pending.append(pool.submit(function, item))
+            if len(pending) > _THREADS:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
 
 
 def from_numbers(values: Array, missing: Array) -> pa.Array:

@@ -61,6 +61,11 @@ def is_number_like(cell: str) -> bool:
     return to_number(cell) is not None or _NUMBER_LIKE.fullmatch(cell) is not None
 
 
+def is_value(cell: str) -> bool:
+    """Whether the cell looks like data, and not like a name: a number, a date, true or false."""
+    return is_number_like(cell) or is_date(cell) or cell.lower() in TRUTH
+
+
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The mark under which more of the first telling cells are numbers, or None."""
     votes = ((to_number(c, ".") is None) - (to_number(c, ",") is None) for c in cells)

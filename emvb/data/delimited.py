@@ -5,12 +5,11 @@ import io
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import batched, chain, islice
+from itertools import batched, islice
 from typing import TextIO
 
 import numpy as np
@@ -18,36 +17,27 @@ import pyarrow as pa
 import pyarrow.csv
 
 from emvb.arrays import Array
-from emvb.data.arrow import collect
+from emvb.data.arrow import collect, in_threads
 from emvb.data.cells import MISSING_LABELS, MISSING_NUMBERS, to_number
 from emvb.data.columns import Table
 from emvb.data.layout import Layout, find_layout, ragged, without_footer
+from emvb.data.reading import Reading
 from emvb.errors import InputError
 
 BLOCK_CHARACTERS = 2**20
 MOST_CELL_LINES = 1000
-THREADS = 4
 _CHARACTERS_A_CELL, _FOOTER_CHARACTERS = 8, 500
 
 type Blocks = Callable[[], Iterator[str]]
 
 
 def delimited_parts(
-    open_text: Callable[[], TextIO],
-    delimiter: str | None,
-    decimal: str | None,
-    header: bool | None,
-    skip: int | None,
-    na: Collection[str],
-    cells: int | None,
+    open_text: Callable[[], TextIO], reading: Reading, cells: int | None = None
 ) -> Iterator[Table]:
-    """The table in a text that can be opened repeatedly, whole or in parts of about so many cells.
-
-    The other options are `read_table`'s.
-    """
+    """The table in a text that can be opened repeatedly, whole or in parts of about `cells`."""
     with open_text() as stream:
-        layout = find_layout(stream, delimiter, decimal, header, skip)
-    body = Body(open_text, layout, na)
+        layout = find_layout(stream, reading)
+    body = Body(open_text, layout, reading.na)
     if cells is None:
         yield _table(body, body.blocks)
         return
@@ -115,7 +105,7 @@ class Body:
         return max(BLOCK_CHARACTERS, 2000 * len(self.layout.names))
 
     def scan(self, blocks: Blocks, as_text: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
-        """Parse the blocks on several threads. See `emvb.data.arrow.Scan`."""
+        """Parse the blocks on several threads. See `emvb.data.arrow.Batches`."""
         keys = [str(position) for position in as_text or ()]
         conversion = partial(
             pyarrow.csv.ConvertOptions,
@@ -191,22 +181,6 @@ class Body:
         if '"' in block and len(rows) < block.count("\n") + (block[-1] != "\n"):
             deque(csv.reader(io.StringIO(block), delimiter=self.layout.delimiter, strict=True), 0)
         return rows
-
-
-def in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, a few items ahead. One item or one core is not worth a thread."""
-    items, threads = iter(items), min(THREADS, pa.cpu_count())
-    first = list(islice(items, 2))
-    if len(first) < 2 or threads < 2:
-        yield from map(function, chain(first, items))
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[R]] = deque()
-        for item in chain(first, items):
-            pending.append(pool.submit(function, item))
-            if len(pending) > THREADS:
-                yield pending.popleft().result()
-        yield from (each.result() for each in pending)
 
 
 def _read_rows(stream: TextIO, size: int) -> str:

@@ -1,53 +1,21 @@
-"""Where the table is in a text file: its delimiter, its header and its first and last rows."""
+"""Where the table is in a text file: below any titles, under its header, and above any totals."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice, pairwise
-from typing import NamedTuple
 
-from emvb.data.cells import TRUTH, decimal_mark, is_date, is_missing, is_number_like, to_number
+from emvb.data.cells import is_missing, is_value, to_number
+from emvb.data.dialect import Row, find_decimal, find_delimiter, split_rows, top_rows
+from emvb.data.reading import Reading
 from emvb.errors import InputError
 
-# Commas and spaces also occur inside cells, so they lose a tie.
-DELIMITERS = ("\t", ";", "|", ",", " ")
 HEAD_LINES = 500
-SHAPE_ROWS = 80
 MOST_TITLE_ROWS = 30
 
-_DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}(\.\d{3})+(?=,))(,\d+)?([eE][-+]?\d+)?")
-_THOUSANDS_DOT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
-_COMMENT = re.compile(r"#(?!N/A)\s*\S|sep=")
-# What NumPy puts before a header, as opposed to the names "#" and "# of cases".
-_MARKER = re.compile(r"^# +(?![ ,;|\t]|of )")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
-
-
-class Row(NamedTuple):
-    """A row's cells without their padding, and its lines, counted from 1.
-
-    Attributes:
-        text: Its first line as written.
-        marked: Whether it starts with "# ", which is not part of the first cell.
-    """
-
-    cells: list[str]
-    filled: list[str]
-    line: int
-    last_line: int
-    text: str
-    marked: bool
-
-    @property
-    def is_comment(self) -> bool:
-        return self.marked or _COMMENT.match(self.cells[0]) is not None
-
-    @property
-    def has_values(self) -> bool:
-        return any(map(_is_value, self.cells))
 
 
 @dataclass(frozen=True)
@@ -68,73 +36,25 @@ class Layout:
     numeric: tuple[int, ...]
 
 
-def _rows(lines: Sequence[str], delimiter: str, skip: int = 0) -> Iterator[Row]:
-    """The rows of some lines that follow `skip` others, split only as they are asked for."""
-    unmarked = (_MARKER.sub("", line, 1) if line[:2] == "# " else line for line in lines)
-    reader = csv.reader(unmarked, delimiter=delimiter, skipinitialspace=True)
-    start = 0
-    try:
-        for padded in reader:
-            cells, text = list(map(str.strip, padded)), lines[start]
-            filled, marked = list(filter(None, cells)), text[0] == "#" and bool(_MARKER.match(text))
-            yield Row(cells, filled, skip + start + 1, skip + reader.line_num, text, marked)
-            start = reader.line_num
-    except csv.Error:
-        line = skip + start + 1
-        raise InputError(f"line {line} is too long, or opens a quote that is not closed") from None
-
-
-def _head(lines: Sequence[str], delimiter: str, skip: int = 0) -> list[Row]:
-    """Enough rows to show the table's shape, however many comments come first."""
-    above = next((i for i, line in enumerate(lines) if line[0] not in "#\n"), 0)
-    return list(islice(_rows(lines, delimiter, skip), above + SHAPE_ROWS))
-
-
 def _commonest(counts: Iterable[int]) -> int:
     return Counter(counts).most_common(1)[0][0]
 
 
-def _find_delimiter(
-    lines: Sequence[str], head_at: Callable[[str], list[Row]], decimal: str | None
-) -> str:
-    """The delimiter that splits the top rows most evenly; a tab if there is only one column."""
-    text = "".join(lines)
-    if declared := re.match(r"sep=(.)\n", text):
-        return declared[1]
-    evenness: dict[str, float] = {}
-    for delimiter in filter(text.__contains__, DELIMITERS):
-        if delimiter == " " and evenness:
-            break
-        head = [row for row in head_at(delimiter) if row.filled and not row.marked]
-        widths = Counter(len(row.cells) for row in head if len(row.cells) > 1)
-        if 2 * widths.total() < len(head) or not widths:
-            continue
-        if delimiter == "," and not evenness and _is_one_column(head, decimal):
-            break
-        if delimiter != " " or _has_several_numbers(head[-1]):
-            evenness[delimiter] = max(widths.values()) / len(head)
-    return max(evenness, key=evenness.__getitem__, default="\t")
-
-
-def find_layout(
-    stream: Iterable[str],
-    delimiter: str | None,
-    decimal: str | None,
-    header: bool | None,
-    skip: int | None,
-) -> Layout:
-    """Find the table in a text, going by its first lines. The options are `read_table`'s."""
+def find_layout(stream: Iterable[str], reading: Reading) -> Layout:
+    """Find the table in a text, going by its first lines."""
+    delimiter, decimal = reading.delimiter, reading.decimal
+    header, skip = reading.header, reading.skip
     skipped = skip or 0
     lines = list(islice(stream, skipped, skipped + HEAD_LINES))
     if "\ufeff" in (text := "".join(lines)):
         lines = list(filter(None, (line.removeprefix("\ufeff") for line in lines)))
     if "\0" in text:
         raise InputError("this is not plain text; if it is UTF-16, give --encoding utf-16")
-    head_at = cache(partial(_head, lines, skip=skipped))
-    delimiter = delimiter or _find_delimiter(lines, head_at, decimal)
+    head_at = cache(partial(top_rows, lines, skip=skipped))
+    delimiter = delimiter or find_delimiter(lines, head_at, decimal)
     if delimiter == " ":
         lines = [line.strip(" \n") + "\n" for line in lines]
-    head = _head(lines, delimiter, skipped) if delimiter == " " else head_at(delimiter)
+    head = top_rows(lines, delimiter, skipped) if delimiter == " " else head_at(delimiter)
     if not any(row.filled for row in head):
         raise InputError("there are no rows" + (f" after the first {skip} lines" if skip else ""))
 
@@ -167,42 +87,11 @@ def find_layout(
     names = _names(first, body, width, delimiter) if header else ("",) * width
     above = first.last_line if header else first.line - 1
     if decimal is None:
-        decimal = _find_decimal(lines[above - skipped :], delimiter, above)
+        decimal = find_decimal(lines[above - skipped :], delimiter, above)
         if decimal == "," and width == 1:
             notes.append("read one column with decimal commas; for two, give --delimiter ,")
     numeric = (j for j, cell in enumerate(body[0].cells) if to_number(cell, decimal) is not None)
     return Layout(delimiter, decimal, names, above, tuple(notes), tuple(numeric))
-
-
-def _is_value(cell: str) -> bool:
-    return is_number_like(cell) or is_date(cell) or cell.lower() in TRUTH
-
-
-def _has_several_numbers(row: Row) -> bool:
-    """Whether a row split at spaces looks like columns, and not like words or 1 234."""
-    numbers = [cell for cell in row.cells if is_number_like(cell)]
-    return (
-        len(numbers) > 1 and to_number(" ".join(row.filled), decimal_mark(numbers) or ".") is None
-    )
-
-
-def _is_one_column(head: Sequence[Row], decimal: str | None) -> bool:
-    """Whether the commas in the rows are decimal commas."""
-    lines = [row.text.strip() for row in head]
-    numeric = [bool(_DECIMAL_COMMA.fullmatch(line)) for line in lines]
-    if True not in numeric or decimal == ".":
-        return False
-    top = numeric.index(True)
-    if 10 * sum(numeric) < 9 * sum(not is_missing(line) for line in lines[top:]):
-        return False
-    if top:
-        return len(head[top - 1].cells) == 1
-    if decimal is None and all(len(row.cells) == 2 for row in head):
-        raise InputError(
-            f"line {head[0].line} holds {lines[0]!r}, which may be two columns or one with a "
-            "decimal comma: give --delimiter , or --decimal ,"
-        )
-    return True
 
 
 def _first_filled(head: Sequence[Row]) -> int:
@@ -218,7 +107,7 @@ def _below_titles(head: Sequence[Row]) -> int:
     last_blank = max((i for i, row in enumerate(head) if not row.filled), default=0)
     for i in range(top + 1, min(len(head) - 2, MOST_TITLE_ROWS, last_blank + 1)):
         above, blank, names = head[i - 1 : i + 2]
-        if len(above.filled) >= usual and all(map(_is_value, above.filled)):
+        if len(above.filled) >= usual and all(map(is_value, above.filled)):
             break
         # A blank line parts the header from a preamble, however wide that is.
         is_parted = not blank.filled and len(names.filled) >= usual - 1
@@ -239,7 +128,7 @@ def _is_title(row: Row, following: Row, usual: int) -> bool:
         return len(row.filled) != usual or row.has_values or not following.has_values
     if row.is_comment:
         return len(row.filled) != usual or (usual == 1 and not following.has_values)
-    if not first or _is_value(first) or is_missing(first):
+    if not first or is_value(first) or is_missing(first):
         return False
     return len(row.filled) < usual and (len(row.filled) == 1 or len(row.cells) < usual - 1)
 
@@ -250,7 +139,7 @@ def _above_values(first: Row, below: Sequence[Row]) -> list[str]:
     for position, cell in enumerate(first.cells):
         column = [row.cells[position] for row in below[:20] if position < len(row.cells)]
         present = [value for value in column if not is_missing(value)]
-        if not is_missing(cell) and 2 * sum(map(_is_value, present)) > len(present):
+        if not is_missing(cell) and 2 * sum(map(is_value, present)) > len(present):
             cells.append(cell)
     return cells
 
@@ -259,7 +148,7 @@ def _is_header(first: Row, below: Sequence[Row]) -> bool:
     if not first.has_values:
         return not all(map(is_missing, first.cells))
     cells = _above_values(first, below)
-    if not (values := [cell for cell in cells if _is_value(cell)]):
+    if not (values := [cell for cell in cells if is_value(cell)]):
         return bool(cells)
     # Columns are often named 0, 1, 2 or 2019, 2020, 2021.
     counts = len(values) > 1 and all(map(str.isdecimal, values))
@@ -299,8 +188,8 @@ def without_footer(text: str, delimiter: str, width: int) -> tuple[str, list[str
     while end:
         begin = text.rfind("\n", 0, end - 1) + 1
         line = text[begin:end]
-        cells = next(_rows([line], delimiter)).filled
-        words = [cell for cell in cells if not _is_value(cell) and not is_missing(cell)]
+        cells = next(split_rows([line], delimiter)).filled
+        words = [cell for cell in cells if not is_value(cell) and not is_missing(cell)]
         if len(words) == 1 and _is_summary(words[0], text, begin) and len(cells) > 1:
             notes.append(f"left out the summary row at the end, {line.strip()[:60]!r}")
         elif line.strip(f"{delimiter} \n"):
@@ -314,20 +203,3 @@ def without_footer(text: str, delimiter: str, width: int) -> tuple[str, list[str
 def _is_summary(word: str, text: str, end: int) -> bool:
     # A word such as "average" that other rows hold too is one of the column's labels.
     return _SUMMARY.fullmatch(word) is not None and text.find(word, 0, end) < 0
-
-
-def _find_decimal(lines: Sequence[str], delimiter: str, above: int) -> str | None:
-    text = "".join(lines)
-    if "." not in text and ("," not in text or (delimiter == "," and '"' not in text)):
-        return None
-    cells = (cell for row in _rows(lines, delimiter, above) for cell in row.filled)
-    decimal = decimal_mark(cell for cell in cells if "." in cell or "," in cell)
-    # Semicolons come from the countries that write a thousand as 1.000.
-    if decimal is None and delimiter == ";":
-        for row in _rows(lines, delimiter, above):
-            for cell in filter(_THOUSANDS_DOT.fullmatch, row.cells):
-                raise InputError(
-                    f"line {row.line} holds {cell!r}, in which the dot may mark decimals or "
-                    "thousands: give --decimal . or --decimal ,"
-                )
-    return decimal

@@ -71,7 +71,7 @@ class Parquet:
             yield replace(table, notes=self.notes)
 
     def _scan(self, rows: int, positions: Sequence[int] | None) -> Iterator[pa.RecordBatch]:
-        """See `emvb.data.arrow.Scan`."""
+        """See `emvb.data.arrow.Batches`."""
         names = [self.names[j] for j in positions or ()] or list(self.names)
         for file, keys in zip(self.files, self.keys, strict=True):
             with _opened(file) as reader:

@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.data.columns import Column, Table
 from emvb.data.parts import Lazy, OnDask, Parts
+from emvb.data.reading import Reading
 from emvb.data.roles import miscounted
 from emvb.data.sources import to_table
-from emvb.data.values import is_instance, to_cells
-from emvb.errors import InputError, require_count
+from emvb.data.values import to_cells
+from emvb.errors import InputError, require_count, require_path
 
 #: A source with more cells than this is streamed, in parts of about the second number.
 LARGE_CELLS, PART_CELLS = 2**24, 2**21
@@ -27,21 +28,21 @@ _TEXT_BYTES_A_CELL, _COMPRESSION = 8, 3
 class Scan:
     """A file that has not been read yet. See `scan_table`."""
 
-    path: str | os.PathLike[str]
-    options: dict[str, Any] = field(default_factory=dict)
+    path: Path
+    reading: Reading
     cells: int | None = None
 
     def read(self) -> Table:
-        from emvb.data.files import read_table
+        from emvb.data.files import read_parts
 
-        return read_table(self.path, **self.options)
+        return next(read_parts(self.path, self.reading))
 
     @property
     def is_large(self) -> bool:
         from emvb.data import files
 
-        file = Path(self.path).expanduser()
-        if not (file.is_file() or file.is_dir()) or file.suffix.lower() in files.WORKBOOKS:
+        file = self.path
+        if not (file.is_file() or file.is_dir()) or files.is_workbook(file):
             return False
         if self.cells is not None:
             return True
@@ -59,7 +60,7 @@ class Scan:
         from emvb.data.files import files_of
 
         try:
-            found = [file.stat() for file in files_of(Path(self.path).expanduser())]
+            found = [file.stat() for file in files_of(self.path)]
         except OSError:
             return []
         return [(each.st_size, each.st_mtime_ns) for each in found]
@@ -74,7 +75,7 @@ class Scan:
 
         require_unchanged()
         try:
-            yield from read_parts(self.path, self.cells or PART_CELLS, **self.options)
+            yield from read_parts(self.path, self.reading, self.cells or PART_CELLS)
         except InputError:
             require_unchanged()
             raise
@@ -87,7 +88,8 @@ def scan_table(path: str | os.PathLike[str], *, cells: int | None = None, **opti
     Args:
         cells: Stream it whatever its size, in parts of about this many cells.
     """
-    return Scan(path, options, None if cells is None else require_count("cells", cells))
+    cells = None if cells is None else require_count("cells", cells)
+    return Scan(require_path(path), Reading.of(**options), cells)
 
 
 def parts_of(source: Any, sequences: bool = False, spacers: bool = True) -> Parts[Table] | None:
@@ -98,7 +100,7 @@ def parts_of(source: Any, sequences: bool = False, spacers: bool = True) -> Part
         spacers: Whether a file's blank rows are kept.
     """
     if isinstance(source, str | os.PathLike):
-        source = Scan(source)
+        source = scan_table(source)
     if isinstance(source, Scan) and source.is_large:
         tables = Lazy(partial(source.tables, source.stamp))
         return (tables if spacers else tables.through(_without_spacers)).through(_numbered)
@@ -157,9 +159,7 @@ def _partitions(source: Any, sequences: bool) -> OnDask[Table]:
 
 
 def _partition(piece: Any, sequences: bool, first_row: int) -> Table:
-    kinds = piece.dtypes.items() if is_instance(piece, "pandas", "DataFrame") else ()
-    categorical = tuple(str(name) for name, kind in kinds if kind.name == "category")
-    return replace(to_table(piece, sequences), first_row=first_row, categorical=categorical)
+    return replace(to_table(piece, sequences), first_row=first_row)
 
 
 def with_role(tables: Parts[Table], role: str, given: Any) -> Parts[Table]:

@@ -9,10 +9,9 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.csv
 
-from emvb.data.arrow import from_numbers, from_strings
+from emvb.data.arrow import from_numbers, from_strings, in_threads
 from emvb.data.atomic import replacing
 from emvb.data.columns import Column
-from emvb.data.delimited import in_threads
 from emvb.data.values import to_cells
 from emvb.errors import InputError
 
