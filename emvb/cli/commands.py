@@ -8,21 +8,22 @@ import click
 
 import emvb
 from emvb.cli import options
-from emvb.cli.console import check_destination, keeping_interrupted, reporting, say, show, working
-from emvb.cli.options import PATH, fit_options, given, option, read_data, read_spec
+from emvb.cli.console import Commands, check_destination, keeping_interrupted, say, show, working
+from emvb.cli.inputs import fit_options, given, read_data, read_spec, sizes, spec_keys
+from emvb.cli.options import PATH, option
 from emvb.cli.run import run as run_experiments
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(package_name="emvb")
-@click.pass_context
-def main(context: click.Context) -> None:
+def main() -> None:
     """EM or variational Bayes? Fit one latent-variable model both ways, and compare.
 
     DATA is a CSV, TSV, Parquet or Excel file. Bad input exits with status 2, and a degenerate or
     failed fit with status 1.
     """
-    context.with_resource(reporting())
 
 
 @main.command()
@@ -39,7 +40,7 @@ def demo(out: Path, seed: int, threads: int | None) -> None:
 
 
 @main.command()
-@options.model
+@options.spec_or_pymc
 @option(
     "--method",
     default="em",
@@ -55,7 +56,12 @@ def demo(out: Path, seed: int, threads: int | None) -> None:
 @option("--grow", is_flag=True, default=None, help="For vb: split one component up to k.")
 @option("--trace", is_flag=True, default=None, help="With --json: the bound after each half step.")
 @option("--draws", type=int, help="For ADVI and NUTS: how many to keep.  [default: 4000]")
-@option("--bootstrap", type=int, metavar="REPLICATES", help="Add bootstrap standard errors.")
+@option(
+    "--bootstrap",
+    type=click.IntRange(2),
+    metavar="REPLICATES",
+    help="Add bootstrap standard errors.",
+)
 @option("--diagnose", is_flag=True, help="For vb and ADVI: add the bounds, the gap and a verdict.")
 def fit(method: str, out: Path | None, init: Path | None, **flags: Any) -> None:
     """Fit a model by one method."""
@@ -81,7 +87,7 @@ def fit(method: str, out: Path | None, init: Path | None, **flags: Any) -> None:
 
 
 @main.command()
-@options.model
+@options.spec_or_pymc
 @option("--methods", help="Separated by commas.  [default: those that suit the model]")
 @option("--out", type=PATH, help="The report's folder.  [default: emvb-report, unless --json]")
 @option("--folds", type=int, help="Held-out folds; 0 for none.  [default: 5]")
@@ -102,7 +108,7 @@ def compare(methods: str | None, out: Path | None, **flags: Any) -> None:
 
 
 @main.command()
-@options.model
+@options.spec
 @option("--out", type=PATH, help="A folder for a report with plots.")
 @option("--folds", type=int, help="Held-out folds; 0 for none.  [default: 5]")
 @option("--evidence/--no-evidence", default=None, help="Whether to estimate it for each k.")
@@ -110,24 +116,24 @@ def compare(methods: str | None, out: Path | None, **flags: Any) -> None:
 def select(out: Path | None, **flags: Any) -> None:
     """Compare numbers of components and covariance types."""
     check_destination(out, folder=True)
-    keys = options.spec_keys(flags)
-    sizes, types = options.sizes(keys.pop("k", "1..6")), keys.pop("covariance", None)
+    keys = spec_keys(flags)
+    ks, types = sizes(keys.pop("k", "1..6")), keys.pop("covariance", None)
     settings = fit_options(flags) | given(flags, "folds", "evidence")
     spec = emvb.Spec.from_keys(keys | {"k": 1})
-    selection = emvb.select(spec, read_data(flags), sizes, types, progress=True, **settings)
+    selection = emvb.select(spec, read_data(flags), ks, types, progress=True, **settings)
     show(selection, flags["as_json"])
     _write_report(selection, out)
 
 
 @main.command()
-@options.model
+@options.spec_or_pymc
 def explain(**flags: Any) -> None:
     """Say what is tractable, at what cost, and which methods follow."""
     show(emvb.explain(read_spec(flags), read_data(flags)), flags["as_json"])
 
 
 @main.command()
-@options.model
+@options.spec_or_pymc
 @option("--method", help="A route to insist on. By default, the best for the model and data.")
 @option("--target-se", type=float, help="The standard error at which to stop.  [default: 0.05]")
 @option("--budget", type=float, help="The most seconds of one core to spend.  [default: 30]")

@@ -15,26 +15,33 @@ import click
 
 from emvb.errors import EmvbWarning, InputError, Interrupted
 
+INTERRUPTED = 130
+
 
 class Refusal(click.ClickException):
     exit_code = 2
 
 
-@contextmanager
-def reporting() -> Iterator[None]:
-    """Turn bad input into a short message and exit status 2, and each warning into one line."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", EmvbWarning)
-        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
-        try:
-            yield
-        except InputError as error:
-            raise Refusal(str(error)) from error
-        except MemoryError as error:
-            raise Refusal("there is not enough memory; use fewer rows or columns") from error
+class Commands(click.Group):
+    """Turns bad input into a short message and exit status 2, and each warning into one line."""
+
+    def invoke(self, context: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", EmvbWarning)
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            try:
+                return super().invoke(context)
+            except InputError as error:
+                raise Refusal(str(error)) from error
+            except MemoryError as error:
+                raise Refusal("there is not enough memory; use fewer rows or columns") from error
+            except KeyboardInterrupt:
+                # Click's own status, 1, would say that a fit had failed.
+                say("Interrupted.")
+                sys.exit(INTERRUPTED)
 
 
 @contextmanager
@@ -49,7 +56,7 @@ def keeping_interrupted(out: Path | None, checkpoint: Path | None) -> Iterator[N
         path = checkpoint or next(p for p in chain([out] if out else [], names) if not p.exists())
         stop.fit.save(path)
         say(f"Interrupted. The best state so far is in {path}; continue with --init {path}")
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
 
 
 def say(line: str) -> None:
@@ -84,7 +91,7 @@ def check_destination(out: Path | None, *inputs: Path | None, folder: bool = Fal
     if out is None:
         return
     if any(each and each.exists() and out.exists() and out.samefile(each) for each in inputs):
-        raise InputError(f"--out {out} would overwrite an input; choose another name")
+        raise InputError(f"writing {out} would overwrite an input; choose another name")
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if folder and not nearest.is_dir():
         raise InputError(f"cannot make the folder {out}: {nearest} is a file")

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from emvb.cli import options
-from emvb.cli.console import say
+from emvb.cli.console import INTERRUPTED, say
 from emvb.cli.options import PATH, option
 
 
@@ -40,7 +40,7 @@ def run(
                 click.echo(f"{results!r}\n")
     except KeyboardInterrupt:
         say("Interrupted. Finished cells are kept, and the same command does the rest.")
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
     if as_json:
         record = {"experiments": [results.to_dict() for results in finished]}
         click.echo(json.dumps(record, allow_nan=False))

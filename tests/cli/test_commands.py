@@ -132,6 +132,7 @@ def test_a_degenerate_fit_is_printed_and_exits_1(tmp_path):
         (["compare", FAITHFUL, "-k", 2, "--out", "model.toml/report"], "is a file"),
         (["select", FAITHFUL, "-k", "1-3"], "1..6"),
         (["select", FAITHFUL, "-k", "1..1000000000"], "candidates"),
+        (["select", FAITHFUL, "--pymc", "model.py:model"], "--pymc"),
         (["predict", "model.toml", FAITHFUL], "not a fit"),
     ],
 )
@@ -140,6 +141,14 @@ def test_bad_input_exits_2_with_its_cause(arguments, words, tmp_path):
     assert words in result.stderr
     assert not result.stdout
     assert (tmp_path / "model.toml").read_text() == SPEC
+
+
+def test_an_interruption_is_not_reported_as_a_failed_fit(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(emvb, "compare", interrupt)
+    assert "Interrupted" in run("compare", FAITHFUL, "-k", 2, status=130).stderr
 
 
 def test_predict_matches_columns_by_name():
