@@ -24,9 +24,8 @@ from emvb.data.profile import Profile
 from emvb.errors import InputError, require_path
 from emvb.families import Family
 from emvb.frozen import plain
-from emvb.inference.gaussian_q import GaussianQ
 from emvb.inference.information import Information
-from emvb.inference.search import Tally
+from emvb.inference.optimum import Tally
 from emvb.models import Spec
 from emvb.priors import Beliefs
 from emvb.priors.relevance import NormalRows
@@ -171,6 +170,13 @@ def _beliefs(stored: dict[str, Any]) -> Beliefs:
     return {name: _BELIEFS[kind](**arrays) for name, (kind, arrays) in stored.items()}
 
 
+def _gaussian_q(members: dict[str, Any]) -> Any:
+    # Only ADVI has one, and its module imports SciPy's optimisers, which are slow to load.
+    from emvb.inference.gaussian_q import GaussianQ
+
+    return GaussianQ(**members)
+
+
 def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
     def build(kind: type, name: str) -> Any:
         return None if record.get(name) is None else kind(**record[name])
@@ -196,7 +202,7 @@ def _rebuild(record: dict[str, Any], family: Family | None) -> Fit:
         objective=build(Objective, "objective"),
         timings=build(Timings, "timings"),
         starts=build(Tally, "starts"),
-        q=build(GaussianQ, "q"),
+        q=record["q"] and _gaussian_q(record["q"]),
         stored_bias=build(Bias, "bias"),
         stored_derived=record.get("derived", {}),
         stored_prior=record["prior"],

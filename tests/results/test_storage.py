@@ -45,11 +45,11 @@ def test_the_file_is_what_xarray_would_have_written(fit, tmp_path):
     assert_array_equal(flags, stats["diverging"], strict=True)
 
 
-def test_loading_and_saving_import_neither_xarray_nor_pandas(path):
+def test_loading_and_saving_import_no_slow_library(path):
     code = f"import emvb, sys; emvb.load({str(path)!r}).save({str(path)!r}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "h5py" in modules
-    assert not {"xarray", "pandas"} & set(modules)
+    assert not {"xarray", "pandas", "scipy.optimize"} & set(modules)
 
 
 def test_a_failed_save_keeps_the_old_file(fit, path, monkeypatch):
