@@ -9,12 +9,13 @@ from statsmodels.genmod.bayes_mixed_glm import BinomialBayesMixedGLM
 
 import emvb
 
-TESTS = [(500, 8), (5_000, 30)]
+TESTS = [(1_000, 5), (500, 8), (5_000, 30)]
+PEERS = {"each": girth.twopl_mml, "shared": girth.onepl_mml, "fixed": girth.rasch_mml}
 DESIGNS = [(300, (30,)), (10_000, (500,)), (10_000, (300, 50))]
 
 
 def ratio(theirs, ours):
-    return f"{1e3 * theirs:,.0f}", f"{1e3 * ours:,.1f}", f"**{theirs / ours:.1f}×**"
+    return f"{1e3 * theirs:,.1f}", f"{1e3 * ours:,.1f}", f"**{theirs / ours:.1f}×**"
 
 
 def against_girth(people, items, kind):
@@ -22,10 +23,11 @@ def against_girth(people, items, kind):
     slopes = rng.lognormal(0.1, 0.3, items if kind == "each" else 1)
     truth = {"discrimination": slopes, "intercepts": rng.normal(0, 1, items)}
     answers = model.simulate(people, truth).data
-    peer, given = girth.twopl_mml if kind == "each" else girth.onepl_mml, answers.T.astype(int)
+    peer, given = PEERS[kind], answers.T.astype(int)
     found = {}
     jobs = (lambda: found.update(peer(given)), lambda: emvb.fit(model, answers, threads=1))
-    times = seconds(*jobs, repeats=3 if people < 1000 else 1, warm_up=people < 1000)
+    is_small = answers.size < 10_000
+    times = seconds(*jobs, repeats=5 if is_small else 1, warm_up=is_small)
     slopes = found["Discrimination"]
     theirs = {"discrimination": slopes, "intercepts": -slopes * found["Difficulty"]}
     gain = (
@@ -71,7 +73,7 @@ def against_statsmodels(rows, levels):
 if __name__ == "__main__":
     with one_thread():
         header = ["people × items", "girth's function", "girth", "emvb", "ratio", "nats gained"]
-        rows = (against_girth(*shape, kind) for shape in TESTS for kind in ("each", "shared"))
+        rows = (against_girth(*shape, kind) for shape in TESTS for kind in PEERS)
         table("Milliseconds to fit an IRT model: girth and emvb", header, rows)
         header = ["rows", "levels", "statsmodels", "vb", "ratio", "vem", "ratio", "nats gained"]
         rows = (against_statsmodels(*design) for design in DESIGNS)

@@ -16,6 +16,7 @@ from emvb.priors import Role
 from emvb.priors.block import read_points
 from emvb.problem import Problem
 from emvb.protocols import Q
+from tests.oracles import jacobian
 
 pytestmark = pytest.mark.filterwarnings("ignore::emvb.errors.EmvbWarning")
 
@@ -85,6 +86,27 @@ def test_the_likelihood_is_the_integral(items, slope, shift, gaps):
     assert at(IRT(), answers, theta) == pytest.approx(expected, abs=1e-7)
 
 
+@pytest.mark.parametrize("gaps", [0, 0.03, 0.6])
+def test_pooling_by_total_score_keeps_the_likelihood(tmp_path, gaps):
+    answers, truth = simulated(400, 16, slopes=np.full(16, 1.3), gaps=gaps)
+    weights = np.random.default_rng(0).integers(3, size=400)
+    frame = pd.DataFrame(answers).add_prefix("q").assign(count=weights)
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    theta = truth | {"discrimination": 1.3}
+    expected = weights @ logsumexp(log_joint(answers, 1.3, truth["intercepts"]), axis=1)
+    for source in (frame, emvb.scan_table(path, cells=2000)):
+        fit = emvb.fit(IRT("shared"), source, weights="count", init=theta, max_iter=0)
+        assert fit.log_likelihood == pytest.approx(expected, abs=1e-6)
+    complete = ~np.isnan(answers).any(axis=1)
+    assert len(Problem.of(IRT("shared"), answers).condensed) <= 17 + (~complete).sum()
+
+
+def test_a_bank_of_items_of_which_each_person_sees_few():
+    answers, truth = simulated(100, 300, gaps=0.9)
+    scores = logsumexp(log_joint(answers, truth["discrimination"], truth["intercepts"]), axis=1)
+    assert at(IRT(), answers, truth) == pytest.approx(scores.sum(), abs=1e-6)
+
+
 def test_the_bounds_are_ordered():
     answers, truth = simulated(60, 6, gaps=0.1)
     values = [at(IRT(), answers, truth, family) for family in ("exact", *BOUNDS)]
@@ -126,7 +148,7 @@ def test_the_gradient_is_that_of_the_density():
     u = np.random.default_rng(0).normal(size=density.size)
     assert_allclose(
         density.value_and_gradient(u[None])[1][0],
-        density.differentiate(density, u)[:, 0],
+        jacobian(lambda v: density(v[None]), u, step=1e-4)[0],
         atol=1e-6,
     )
 
@@ -204,6 +226,8 @@ def test_bad_input_is_named():
         emvb.fit(IRT(), pd.DataFrame({"a": [0, 1, 1], "b": [1, 2, 0]}))
     with pytest.raises(InputError, match=r"no discrimination 'share'.*shared"):
         IRT("share")
+    with pytest.raises(InputError, match="20,001 items, and the limit is 20,000"):
+        emvb.fit(IRT(), np.zeros((3, 20_001)))
     assert "cannot identify" in emvb.fit(IRT(), LSAT[:, :2]).notes[0]
 
 

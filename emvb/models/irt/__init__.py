@@ -14,9 +14,12 @@ from emvb.models.base import Model
 from emvb.models.irt.items import INTERCEPTS, SLOPES
 from emvb.models.irt.joint import IRTJoint
 from emvb.models.irt.start import principal_factors
+from emvb.models.irt.totals import pooled_by_total
 from emvb.priors.part import Setting
 
 _KINDS = ("each", "shared", "fixed")
+#: The grid of abilities gets finer with the items, and each of them has a value at every node.
+MOST_ITEMS = 20_000
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,11 @@ class IRT(Model):
             raise InputError(f"there is no discrimination {self.discrimination!r}{hint}")
 
     def check(self, data: Data) -> None:
+        if (items := len(data.columns)) > MOST_ITEMS:
+            raise InputError(
+                f"the data have {items:,} items, and the limit is {MOST_ITEMS:,}; each row must be "
+                "a person, and each column an item"
+            )
         super().check(data)
         for rows, cells, _ in data.chunks():
             if (bad := (cells != 0) & (cells != 1) & ~np.isnan(cells)).any():
@@ -51,10 +59,14 @@ class IRT(Model):
                 raise data.cell_error(rows.start + row, column, "an answer must be 0, 1 or empty")
 
     def condense(self, data: Data) -> Data:
-        return self.layout.condense(data)
+        is_rasch = self.discrimination != "each"
+        return pooled_by_total(data) if is_rasch else self.layout.condense(data)
 
     def profile(self, data: Data) -> Profile:
-        profile, count = super().profile(data), 2 if self.discrimination == "each" else 1
+        profile = super().profile(data)
+        if self.discrimination == "fixed":
+            return profile
+        count = 2 if self.discrimination == "each" else 1
         factors = principal_factors(data.glimpse, profile.mean, count)
         return replace(profile, extras={"factors": factors})
 

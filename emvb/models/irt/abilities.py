@@ -1,8 +1,8 @@
 """The E-step: q(u) for each person's ability.
 
-Everyone answers the same items, so the exact step lays one grid under all of them, as fine as the
-test's information calls for. Each item's curve is then evaluated once a node, and under VB its
-expectation is too, which leaves q(u) free of any assumed form.
+People share their items, so the exact step lays one grid under all of them, as fine as the most
+informative set of answers calls for. Each item's curve is then evaluated once a node, and under VB
+its expectation is too, which leaves q(u) free of any assumed form.
 """
 
 import math
@@ -39,18 +39,19 @@ class Answers(NamedTuple):
         return cls(np.where(gaps, 0, cells), 1.0 - gaps) if gaps.any() else cls(cells, None)
 
 
-def grid_step(slopes: Array) -> float:
+def _grid_step(slopes: Array, given: Array | None) -> float:
     """The trapezoid rule errs through the posterior's narrowness, and through the curves' poles."""
-    sizes = np.minimum(np.fmax(np.abs(slopes), 0), 3 * STEEPEST)  # NaN counts as 0.
-    narrowness = 2 * (1 + (sizes**2).sum(axis=-1).max() / 4) / _DEPTH
-    return 2 * math.pi / _DEPTH / math.sqrt(narrowness + (sizes.max() / math.pi) ** 2)
+    squares = np.minimum(np.fmax(slopes**2, 0), (3 * STEEPEST) ** 2)  # NaN counts as 0.
+    information = (squares.sum(axis=1) if given is None else squares @ given).max() / 4
+    narrowness = 2 * (1 + information) / _DEPTH
+    return 2 * math.pi / _DEPTH / math.sqrt(narrowness + squares.max() / math.pi**2)
 
 
 def on_grid(beliefs: Beliefs, shard: Shard, draws: int = 0, rng: Rng | None = None) -> Local:
     """The exact posterior or, given `draws`, the histogram of so many for each person."""
     (right, given), frequencies = shard.encoded, shard.frequencies
     c, a = _items(beliefs)
-    step, level, rise = grid_step(a), c @ right, a @ right
+    step, level, rise = _grid_step(a, given), c @ right, a @ right
     for reach in _REACHES:
         u = step * np.arange(-(count := math.ceil(reach / step)), count + 1)
         costs, chances, spreads = _curves(beliefs, u)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -162,15 +163,14 @@ class IRTJoint(Joint):
                 f"{self.width} item(s) cannot identify {self.size} parameters; with so few, use "
                 "discrimination 'fixed'"
             ]
+        if SLOPES not in self.free:
+            return []
         slopes = fitted.draws(400, np.random.default_rng(0))[SLOPES].mean
         is_unsure = np.abs(slopes.mean(axis=0)) < np.maximum(3 * slopes.std(axis=0), _FLAT)
         if not is_unsure.any():
             return []
-        which = (
-            "the items"
-            if self.is_shared
-            else listing(np.array(self.profile.columns)[is_unsure].tolist())
-        )
+        names = list(compress(self.profile.columns, is_unsure))
+        which = "the items" if self.is_shared else listing(names)
         return [
             f"the discrimination of {which} may be 0, and difficulty divides by it, so its "
             "estimate is unstable; compare the intercepts instead"
