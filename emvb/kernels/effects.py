@@ -4,15 +4,72 @@ Group i has the effects u ~ N(0, I) and, once its rows are rotated, q equations
 
     Bᵢ γ = Rᵢ L u + noise of variance 1,
 
-where γ holds everything else in the linear predictor. Bᵢ is sparse: its columns are
-`columns[pointer[i]:pointer[i + 1]]`, in rising order, with the same rows of `values` (entries, q).
+where γ holds everything else in the linear predictor. With F = Rᵢ L, summing out u leaves Bᵢ γ
+with the covariance Mᵢ = I + F Fᵀ.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from emvb.arrays import Array
 from emvb.kernels.linalg import invert_cholesky
 from emvb.kernels.simd import helper, kernel
+
+
+class Equations(NamedTuple):
+    """Every group's Rᵢ and Bᵢ.
+
+    Attributes:
+        roots: (groups, q, q) the upper triangular Rᵢ.
+        pointer, columns: The columns of Bᵢ that are not 0 are `columns[pointer[i]:pointer[i + 1]]`,
+            in rising order.
+        values: (entries, q) those columns.
+    """
+
+    roots: Array
+    pointer: Array
+    columns: Array
+    values: Array
+
+
+class Eliminated(NamedTuple):
+    """What is left once every u is summed out.
+
+    Attributes:
+        gram: (batch, size of γ, size of γ) Σ Bᵢᵀ Mᵢ⁻¹ Bᵢ.
+        log_dets: (batch, groups) ln |Mᵢ|.
+        gains: (batch, groups, q, q) Fᵀ Mᵢ⁻¹, which takes Bᵢ γ to the mean of u.
+        shrinkage: (batch, groups, q, q) Fᵀ Mᵢ⁻¹ F = I − the covariance of u given γ.
+    """
+
+    gram: Array
+    log_dets: Array
+    gains: Array
+    shrinkage: Array
+
+
+def eliminate(equations: Equations, copies: Array, loadings: Array, size: int) -> Eliminated:
+    """For L = `loadings` (batch, q, q) and a γ of this size. Each group counts `copies` times."""
+    batch, shape = len(loadings), equations.roots.shape
+    gains, shrinkage = np.empty((2, batch, *shape))
+    found = Eliminated(np.zeros((batch, size, size)), np.empty((batch, shape[0])), gains, shrinkage)
+    _eliminate(*equations, copies, loadings, *found)
+    return found
+
+
+def substitute(
+    equations: Equations, found: Eliminated, centre: Array, spread: Array
+) -> tuple[Array, Array]:
+    """The mean of each u (batch, groups, q), and I − its covariance, given the moments of γ.
+
+    Args:
+        centre: (batch, size of γ) the mean of γ.
+        spread: (batch, r, r) the covariance of its first r entries; the others are known.
+    """
+    means, shrinkage = np.empty(found.gains.shape[:3]), found.shrinkage.copy()
+    _substitute(*equations[1:], found.gains, centre, spread, means, shrinkage)
+    return means, shrinkage
 
 
 @helper
@@ -34,7 +91,7 @@ def _whiten_group(roots: Array, i: int, loadings: Array, member: int, f: Array, 
 
 
 @kernel
-def eliminate(
+def _eliminate(
     roots: Array,
     pointer: Array,
     columns: Array,
@@ -46,17 +103,6 @@ def eliminate(
     gains: Array,
     shrinkage: Array,
 ) -> None:
-    """Add Σ Bᵢᵀ Mᵢ⁻¹ Bᵢ to the lower triangle of `gram`, where Mᵢ = I + F Fᵀ and F = Rᵢ L.
-
-    Args:
-        roots: (groups, q, q) the upper triangular Rᵢ.
-        copies: (groups,) how often each group counts in that sum.
-        loadings: (batch, q, q) L.
-        gram: (batch, size of γ, size of γ).
-        log_dets: (batch, groups) receives ln |Mᵢ|.
-        gains: (batch, groups, q, q) receives Fᵀ Mᵢ⁻¹, which takes Bᵢ γ to the mean of u.
-        shrinkage: (batch, groups, q, q) receives Fᵀ Mᵢ⁻¹ F = I − the covariance of u given γ.
-    """
     q = roots.shape[1]
     f, w, wf = np.empty((q, q)), np.empty((q, q)), np.empty((q, q))
     white = np.empty((gram.shape[1], q))
@@ -88,10 +134,13 @@ def eliminate(
                     for a in range(q):
                         total += white[j, a] * white[k, a]
                     gram[member, columns[first + j], columns[first + k]] += copies[i] * total
+        for j in range(gram.shape[1]):
+            for k in range(j):
+                gram[member, k, j] = gram[member, j, k]
 
 
 @kernel
-def substitute(
+def _substitute(
     pointer: Array,
     columns: Array,
     values: Array,
@@ -101,14 +150,6 @@ def substitute(
     means: Array,
     shrinkage: Array,
 ) -> None:
-    """The moments of each u, given those of γ.
-
-    Args:
-        centre: (batch, size of γ) the mean of γ.
-        spread: (batch, r, r) the covariance of its first r entries; the others are known.
-        means: (batch, groups, q) receives the mean of u.
-        shrinkage: As `eliminate` left it. It becomes I − the marginal covariance of u.
-    """
     q, uncertain = values.shape[1], spread.shape[1]
     pull, seen, passed = np.empty(q), np.empty(q), np.empty((centre.shape[1], q))
     for member in range(len(gains)):

@@ -1,4 +1,7 @@
-"""Linear mixed models by maximum likelihood, whole fits from a frame, against statsmodels."""
+"""Linear mixed models by maximum likelihood against statsmodels: whole fits from a frame.
+
+MixedLM always computes its standard errors, so emvb is made to as well.
+"""
 
 import numpy as np
 import pandas as pd
@@ -43,7 +46,8 @@ def compare(design, n, groups):
 
     def ours():
         model = emvb.Mixed(f"y ~ x + w + {terms}")
-        reached["own"] = emvb.fit(model, frame, threads=1).log_likelihood
+        fit = emvb.fit(model, frame, threads=1)
+        reached["own"], reached["errors"] = fit.log_likelihood, fit.standard_errors
 
     peer, own = seconds(theirs, ours, repeats=10 if n < 1000 else 1)
     assert reached["own"] > reached["peer"] - 1e-5

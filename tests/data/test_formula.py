@@ -43,6 +43,8 @@ def fresh(design, data, source):
         *[(text, text) for text in ("a*b*x - a:b:x", "a:x + a:b + a", "-1 + x:a + x:b")],
         ("(x + w + a)^2", "(x + w + a)**2"),
         ("factor(g) + I(x^2) + I(-x^2 / 2 - w)", "C(g) + I(x**2) + I(-x**2 / 2 - w)"),
+        ("sin(2 * pi * x) + cos(pi / w)", "np.sin(2 * np.pi * x) + np.cos(np.pi / w)"),
+        ("x + a - x + w - 1 + 1", "a + w"),
         (". - w", "x + a + b + g"),
         ("log(x) * sqrt(w) + center(x)", "np.log(x) * np.sqrt(w) + center(x)"),
     ],
@@ -164,6 +166,7 @@ def test_a_label_seen_only_in_incomplete_rows_gets_no_column():
         ("y ~ " + "(" * 500 + "x" + ")" * 500, "nested"),
         ("y ~ " + "*".join(f"x{j}" for j in range(40)), "multiplies out"),
         ("y ~ factor(x):factor(w):a", "expands to"),
+        ("y ~ (factor(x) | g)", "48 terms vary by g, and the limit is 30"),
     ],
     ids=lambda text: text[:24],
 )

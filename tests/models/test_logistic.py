@@ -19,6 +19,7 @@ from emvb.priors import Role
 from emvb.priors.block import read_points, take
 from emvb.problem import Problem
 from emvb.protocols import Q
+from tests.oracles import jacobian
 
 pytestmark = pytest.mark.filterwarnings("ignore::emvb.errors.EmvbWarning")
 
@@ -164,7 +165,7 @@ def test_the_gradient_is_that_of_the_density(formula):
     u = np.random.default_rng(0).normal(0, 0.5, density.size)
     assert_allclose(
         density.value_and_gradient(u[None])[1][0],
-        density.differentiate(density, u)[:, 0],
+        jacobian(lambda v: density(v[None]), u, step=1e-4)[0],
         atol=2e-4,
     )
 
@@ -261,6 +262,16 @@ def test_monte_carlo_em_reaches_the_maximum_when_successes_are_rare():
     assert drawn.status == "converged"
     assert drawn.log_likelihood == pytest.approx(exact.log_likelihood, abs=0.02)
     assert_allclose(drawn.latent_sd["random_effects"], exact.latent_sd["random_effects"], rtol=0.3)
+
+
+def test_each_variance_takes_its_draws_in_the_order_of_the_blocks():
+    """The order of a set of names would differ from one process to the next."""
+    frame = simulated(60, 6).assign(w=np.arange(60) % 7, v=np.arange(60) % 5, u=np.arange(60) % 4)
+    problem = Problem.of(logistic("y ~ (x + w + v + u || g)"), frame)
+    joint = problem.joint(Role.MAXIMUM)
+    start = joint.start(problem.data, 2, np.random.default_rng(0))
+    logs = [np.log(start[n].mean[1] / joint.blocks[n].guess).item() for n in joint.free[1:]]
+    assert_allclose(logs, np.random.default_rng(0).normal(0, 1.5, 5))
 
 
 def test_an_sd_of_0_is_on_the_boundary():

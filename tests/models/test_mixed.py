@@ -15,6 +15,7 @@ from emvb import InputError, Mixed
 from emvb.priors import Role
 from emvb.priors.block import draw, read_points
 from emvb.problem import Problem
+from tests.oracles import jacobian
 
 pytestmark = pytest.mark.filterwarnings("ignore::emvb.errors.EmvbWarning")
 
@@ -116,7 +117,7 @@ def test_e_step_equals_conditioning_the_dense_normal(formula):
 def test_gradient_equals_differences(formula):
     density = Problem.of(Mixed(formula), simulated()).density()
     u = np.random.default_rng(0).normal(0, 0.3, density.size)
-    expected = density.differentiate(density, u)[:, 0]
+    expected = jacobian(lambda v: density(v[None]), u, step=1e-4)[0]
     assert_allclose(density.value_and_gradient(u[None])[1][0], expected, rtol=1e-5, atol=1e-5)
 
 

@@ -17,7 +17,7 @@ from emvb.models.formulas import FormulaModel
 from emvb.models.mixed.effects import Effects
 from emvb.models.mixed.layout import Clusters
 from emvb.models.mixed.linear.joint import LinearMixed
-from emvb.models.mixed.linear.reduction import rough_fit
+from emvb.models.mixed.linear.least_squares import rough_fit
 from emvb.models.mixed.logistic.joint import LogisticMixed
 from emvb.models.mixed.logistic.lifted import LiftedLogistic
 from emvb.models.mixed.logistic.rows import check_counts, plain_fit

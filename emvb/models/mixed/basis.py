@@ -21,6 +21,11 @@ from emvb.priors.supports import Covariance, Real
 _UNSEEN = 2e-3
 
 
+def eigen(matrices: Array) -> tuple[Array, Array]:
+    """Eigenvalues and axes. A member of the batch that has failed does not stop the others."""
+    return np.linalg.eigh(np.where(np.isfinite(matrices), matrices, 0))
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
     """The columns (x − origin) @ turn, which have mean square 1 and are orthogonal.
@@ -106,7 +111,7 @@ class EffectCovariance(Covariance):
 
     def is_singular(self, values: Array) -> Array:
         """(batch,) whether any combination of the effects has next to no variance."""
-        return np.linalg.eigvalsh(np.nan_to_num(values[:, 0, 0]))[:, 0] < _UNSEEN * self.resolution
+        return eigen(values[:, 0, 0])[0][:, 0] < _UNSEEN * self.resolution
 
     def margin(self, values: Array, unit: Array) -> Array:
         margins = np.where(self.is_singular(values), 0, np.inf)
@@ -117,9 +122,8 @@ class EffectCovariance(Covariance):
 
     def short_of_edge(self, jump: Array, origin: Array, share: float) -> Array:
         """A line through singular matrices leaves the set at once, so eigenvalues are raised."""
-        sizes, axes = np.linalg.eigh(np.nan_to_num(jump))
-        least = (1 - share) * np.linalg.eigvalsh(np.nan_to_num(origin))
-        sizes = np.maximum(sizes, np.maximum(least, 1e-14 * sizes[..., -1:]))
+        (sizes, before), (axes, _) = eigen(np.array([jump, origin]))
+        sizes = np.maximum(sizes, np.maximum((1 - share) * before, 1e-14 * sizes[..., -1:]))
         return axes * sizes[..., None, :] @ axes.mT
 
     def edge_coordinates(self, values: Array) -> Array:

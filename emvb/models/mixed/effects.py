@@ -1,6 +1,6 @@
 """`Effects`: a mixed model's design in well-conditioned columns, and its parameters' names."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -146,15 +146,15 @@ class Effects:
             own, z=tuple(map(cleared, z)), **{n: cleared(getattr(own, n)) for n in names}
         )
 
-    def passes(self, data: Data) -> Callable[[Callable[[Matrices], tuple]], Iterator[tuple]]:
-        """A way to run functions over the `rows` of every part, which in memory are built once.
-
-        For each entry of a function's result, it gives that entry from all the parts.
-        """
+    def passes(self, data: Data) -> Callable[..., list[Any]]:
+        """A way to run functions over the `rows` of every part, which in memory are built once."""
         held = self.rows(data) if data.glimpse is data else None
-        return lambda function: zip(
-            *data.map(lambda part: function(held or self.rows(part))), strict=True
-        )
+
+        def over_parts(function: Callable[[Matrices], tuple], combine: Any = sum) -> list[Any]:
+            results = data.map(lambda part: function(held or self.rows(part)))
+            return [combine(entry) for entry in zip(*results, strict=True)]
+
+        return over_parts
 
     def published(self, roots: Sequence[Array], moments: Iterable[Moments]) -> dict[str, Moments]:
         """The moments of b = L u as a fit keeps them, from each grouping's L and those of its u."""

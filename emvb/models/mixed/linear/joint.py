@@ -158,7 +158,8 @@ class LinearMixed(MixedJoint):
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
         roots, corrections = zip(*self.roots(beliefs), strict=True)
         fixed, residual = beliefs[FIXED], beliefs[RESIDUAL]
-        last = np.column_stack([self._origin - fixed.mean, np.ones(len(fixed.mean))])
+        last = np.ones((len(fixed.mean), len(self._origin) + 1))
+        last[:, :-1] = self._origin - fixed.mean
         uncertainty = fixed.covariance[:, 0] if isinstance(fixed, Normal) else None
         precision, constant = residual.mean_inverse, LOG_TWO_PI + residual.mean_log
 
@@ -167,7 +168,7 @@ class LinearMixed(MixedJoint):
             found = Posterior(reduced, self._inner, roots, precision, last, uncertainty)
             bound = -(reduced.n * constant + found.distance) / 2
             for groups, logs, c in zip(reduced.groups, found.log_dets, corrections, strict=True):
-                bound += c * groups.copies.sum() - logs @ groups.copies / 2
+                bound += c * groups.total - logs @ groups.copies / 2
             return Local(
                 bound,
                 partial(self._statistics, found),
@@ -182,13 +183,13 @@ class LinearMixed(MixedJoint):
         # At the posterior, E(|residuals|² × precision + |u|²) = the distance + the size of u.
         squares = found.distance
         for g, (mean, shrinkage) in enumerate(found.moments):
-            (_, copies, grams, _), root = found.reduced.groups[g], found.roots[g]
+            (_, copies, total, grams, _), root = found.reduced.groups[g], found.roots[g]
             (batch, count, q), identity = mean.shape, np.eye(mean.shape[2])
             each = (outer(mean, mean) - shrinkage).reshape(batch, count, -1)
             excess = (copies @ each).reshape(batch, q, q)
             squares = squares - diagonal(excess).sum(axis=1)
-            counts.append(copies.sum())
-            scatters.append(root @ (excess + counts[g] * identity) @ root.mT)
+            counts.append(total)
+            scatters.append(root @ (excess + total * identity) @ root.mT)
             if self.is_learned(self.effects.terms[g]):
                 products = (grams.reshape(count, -1).T * copies) @ (each + identity.ravel())
                 products *= found.precision[:, None, None]

@@ -18,8 +18,10 @@ from emvb.models.mixed.linear.reduction import Reduced
 
 @dataclass(eq=False)
 class Posterior:
-    """
+    """The effects of one shard, given a batch of θ.
+
     Attributes:
+        inner: The position of the inner grouping.
         roots: For each grouping, L (batch, q, q).
         precision: (batch,) the residuals'.
         last: (batch, p + 1) the mean of (−β, 1), with which γ ends.
@@ -36,22 +38,17 @@ class Posterior:
     uncertainty: Array | None
 
     def __post_init__(self) -> None:
-        own, batch = self.reduced, len(self.last)
-        self._scale = np.sqrt(self.precision)[:, None, None]
-        lower = np.zeros((batch, *own.within.shape))
-        log_dets = np.empty((batch, len(own.roots)))
-        self._gains, self._shrinkage = np.empty((2, batch, *own.roots.shape))
+        own, precision = self.reduced, self.precision[:, None, None]
+        self._scale = np.sqrt(precision)
         copies, loadings = own.groups[self.inner].copies, self.roots[self.inner] * self._scale
-        eliminate(*own[:4], copies, loadings, lower, log_dets, self._gains, self._shrinkage)
-        whole = lower + lower.mT + own.within
-        whole.reshape(batch, -1)[:, :: len(own.within) + 1] -= diagonal(lower)
-        self.gram = whole * self.precision[:, None, None]
-        self.log_dets = [log_dets] * len(self.roots)
+        self._inner = eliminate(own.equations, copies, loadings, len(own.within))
+        self.gram = (self._inner.gram + own.within) * precision
+        self.log_dets = [self._inner.log_dets] * len(self.roots)
         self._size = len(own.within) - self.last.shape[1]
         if self._size:
             self._eliminate_others()
 
-    @property
+    @cached_property
     def _others(self) -> list[int]:
         return [g for g in range(len(self.roots)) if g != self.inner]
 
@@ -62,7 +59,7 @@ class Posterior:
             root, own = self.roots[g][:, None], matrix[:, self.reduced.groups[g].columns]
             blocks = own.reshape(len(own), -1, root.shape[-1], own.shape[-1])
             parts.append(((root.mT if transposed else root) @ blocks).reshape(own.shape))
-        return np.concatenate(parts, axis=1)
+        return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
 
     def _eliminate_others(self) -> None:
         groups, size = self.reduced.groups, self._size
@@ -91,25 +88,21 @@ class Posterior:
     @cached_property
     def moments(self) -> list[tuple[Array, Array]]:
         """For each grouping, the mean of u (batch, groups, q), and I − its covariance."""
-        batch, size, found = len(self.last), self._size, {}
-        centre = self.last
-        spread = np.empty((batch, 0, 0)) if self.uncertainty is None else self.uncertainty
-        if size:
+        centre, found = self.last, {}
+        spread = np.empty((len(centre), 0, 0)) if self.uncertainty is None else self.uncertainty
+        if self._size:
             mean, covariance = self._pull @ self.last[:, :, None], self._factor.mT @ self._factor
-            across = self._pull[:, :, : spread.shape[1]] @ spread
-            if self.uncertainty is not None:
+            if self.uncertainty is None:
+                spread = self._turned(self._turned(covariance).mT)
+            else:
+                across = self._pull[:, :, :-1] @ spread
                 covariance += across @ self._pull[:, :, :-1].mT
+                own, across = self._turned(self._turned(covariance).mT), -self._turned(across)
+                spread = np.block([[own, across], [across.mT, spread]])
             found = {g: self._blocks(g, mean, covariance) for g in self._others}
             centre = np.concatenate([-self._turned(mean)[:, :, 0], centre], axis=1)
-            if self.uncertainty is not None:
-                across = -self._turned(across)
-            spread = np.block(
-                [[self._turned(self._turned(covariance).mT), across], [across.mT, spread]]
-            )
-        means = np.empty(self._gains.shape[:3])
         centre, spread = centre * self._scale[:, 0], np.ascontiguousarray(spread * self._scale**2)
-        substitute(*self.reduced[1:4], self._gains, centre, spread, means, self._shrinkage)
-        found[self.inner] = means, self._shrinkage
+        found[self.inner] = substitute(self.reduced.equations, self._inner, centre, spread)
         return [found[g] for g in range(len(self.roots))]
 
     def _blocks(self, g: int, mean: Array, covariance: Array) -> tuple[Array, Array]:

@@ -6,17 +6,14 @@ subtracted, so the residual variance may be a tiny share of that between groups.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from emvb.arrays import Array, Parameters
-from emvb.data import Data
+from emvb.arrays import Array
 from emvb.data.design import Matrices
-from emvb.kernels.linalg import diagonal, outer
+from emvb.kernels.effects import Equations, eliminate
 from emvb.models.mixed.base import numbered
-from emvb.models.mixed.effects import Effects
 
 #: A column of z that has this share of its length left within a group adds no direction there.
 _SPENT = 1e-10
@@ -28,28 +25,28 @@ class Groups(NamedTuple):
     Attributes:
         codes: (rows,) each row's group.
         copies: (groups,) the frequency of the unit that each is in.
+        total: The sum of those.
         grams: (groups, q, q) zᵀ z.
         columns: Where their effects are in γ, unless they are the inner ones.
     """
 
     codes: Array
     copies: Array
+    total: float
     grams: Array
     columns: slice
 
 
 class Reduced(NamedTuple):
-    """In terms of γ = (−the other groupings' effects, −β, 1): see `kernels.effects`.
+    """In terms of γ = (−the other groupings' effects, −β, 1).
 
     Attributes:
+        equations: The rotated rows that involve the inner effects.
         within: The Gram matrix of the rotated rows that do not involve the inner effects.
         n: The number of observations.
     """
 
-    roots: Array
-    pointer: Array
-    columns: Array
-    values: Array
+    equations: Equations
     within: Array
     groups: Sequence[Groups]
     n: float
@@ -85,73 +82,59 @@ def reduce_rows(rows: Matrices, copies: Array, inner: int) -> Reduced:
     for g, own in enumerate(codes):
         each = np.empty(own.max() + 1)
         each[own] = copies
-        grams = roots.mT @ roots if g == inner else _grams(z[g], own)
+        grams = roots.mT @ roots if g == inner else _products(z[g], z[g], own, len(each))
         width = 0 if g == inner else len(each) * len(z[g])
-        groups.append(Groups(own, each, grams, slice(size, size := size + width)))
+        groups.append(Groups(own, each, each.sum(), grams, slice(size, size := size + width)))
 
     (count, c, q), within = values.shape, (left * copies) @ left.T
-    pointer, columns = np.arange(count + 1) * c, np.tile(np.arange(c), count)
-    values = values.reshape(-1, q)
+    columns = np.arange(count * c) % c + size
+    equations = Equations(roots, np.arange(count + 1) * c, columns, values.reshape(-1, q))
     if size:
-        from scipy import sparse
-
-        others = sparse.hstack(
-            [_spread(z[g], codes[g]) for g in range(len(z)) if g != inner]
-        ).tocsr()
-        shared, weighted = _spread(directions, codes[inner]).T @ others, others.T * copies
-        own = weighted @ others - (shared.T * groups[inner].copies.repeat(q)) @ shared
-        across = weighted @ left.T
-        within = np.block([[own.toarray(), across], [across.T, within]])
-        last = sparse.bsr_array((values[:, :, None], columns, pointer), shape=(count * q, c))
-        whole = sparse.hstack([shared, last]).tobsr(blocksize=(q, 1))
-        whole.sort_indices()
-        pointer, columns = whole.indptr.astype(np.intp), whole.indices.astype(np.intp)
-        values = np.ascontiguousarray(whole.data[:, :, 0])
-    return Reduced(roots, pointer, columns, values, within, groups, float(copies @ rows.repeats))
-
-
-def _grams(z: Array, codes: Array) -> Array:
-    products = outer(z.T, z.T).reshape(len(codes), -1)
-    sums = np.array([np.bincount(codes, column) for column in products.T])
-    return sums.T.reshape(-1, len(z), len(z))
+        others = [(z[g], own) for g, own in enumerate(groups) if g != inner]
+        places = np.concatenate(
+            [
+                own.columns.start + own.codes * len(z) + np.arange(len(z))[:, None]
+                for z, own in others
+            ]
+        )
+        entries = np.concatenate([z for z, _ in others])
+        equations = _widened(equations, directions, codes[inner], places, entries)
+        own, across = _gram(places, entries, copies, left, size)
+        # With L = 0, elimination gives the Gram matrix of the rows that involve the inner effects.
+        taken = eliminate(equations, groups[inner].copies, np.zeros((1, q, q)), size + c).gram
+        within = np.block([[own - taken[0, :size, :size], across], [across.T, within]])
+    return Reduced(equations, within, groups, float(copies @ rows.repeats))
 
 
-def _spread(z: Array, codes: Array) -> Array:
-    """z (q, rows) as a sparse matrix (rows, groups × q)."""
-    from scipy import sparse
-
-    q, rows = z.shape
-    columns = (codes[:, None] * q + np.arange(q)).ravel()
-    return sparse.csr_array((z.T.ravel(), columns, np.arange(rows + 1) * q))
+def _products(left: Array, right: Array, codes: Array, count: int) -> Array:
+    """(count, a, b) Σ left rightᵀ over the rows of each code, from (a, rows) and (b, rows)."""
+    sums = [[np.bincount(codes, one * other, count) for other in right] for one in left]
+    return np.array(sums).transpose(2, 0, 1)
 
 
-def rough_fit(effects: Effects, data: Data) -> Parameters:
-    """Least squares for β, and the residuals' sd about it and within the groups."""
-    each, n = effects.passes(data), data.n
-    # The columns are orthonormal. A second round removes what rounding left of a distant mean.
-    [products] = each(lambda rows: (rows.weights * (rows.y - rows.offset) @ rows.x,))
-    estimate = np.sum(products, axis=0) / n
-    *sums, roots = each(partial(_about, estimate))
-    products, ranks = (np.sum(own, axis=0) for own in sums)
-    estimate, squares = (
-        estimate + products[:-1] / n,
-        products[-1] - products[:-1] @ products[:-1] / n,
+def _widened(
+    equations: Equations, directions: Array, codes: Array, places: Array, entries: Array
+) -> Equations:
+    """With columns for the other groupings' effects, on which rows have `entries` at `places`."""
+    roots, pointer, columns, values = equations
+    width, groups = columns[-1] + 1, np.arange(len(roots)).repeat(np.diff(pointer))
+    cells, slots = np.unique(codes * width + places, return_inverse=True)
+    shares = sum(
+        _products(directions, entry[None], slot, len(cells))[:, :, 0]
+        for entry, slot in zip(entries, slots, strict=True)
     )
-    root = np.concatenate(roots)
-    axes, sizes, _ = np.linalg.svd(root[:, :-1], full_matrices=False)
-    axes = axes[:, sizes**2 > 1e-12 * n]
-    left, freedom = root[:, -1] - axes @ (root[:, -1] @ axes), n - ranks.max() - axes.shape[1]
-    spread = np.sqrt(max(squares, 0) / n)
-    noise = np.sqrt(left @ left / freedom) if freedom > 0.5 else spread
-    return {"least_squares": estimate, "residual_sd": np.array([spread, noise])}
+    cells = np.append(cells, groups * width + columns)
+    cells = cells[order := np.argsort(cells, kind="stable")]
+    pointer = np.searchsorted(cells, np.arange(len(pointer)) * width)
+    return Equations(roots, pointer, cells % width, np.vstack([shares, values])[order])
 
 
-def _about(estimate: Array, rows: Matrices) -> tuple[Array, Array, Array]:
-    """For the residuals r: [x r]ᵀ r, each grouping's rank, and a root of [x r] within groups."""
-    scale, ranks = np.sqrt(rows.weights), []
-    left = np.concatenate([rows.x.T, [rows.y - rows.offset - rows.x @ estimate]]) * scale
-    products = left @ left[-1]
-    for z, codes in zip(rows.z, rows.groups, strict=True):
-        _, roots, _, left = project(z.T * scale, left, numbered(codes))
-        ranks.append(np.count_nonzero(diagonal(roots)))
-    return products, np.array(ranks), np.linalg.qr(left.T, mode="r")
+def _gram(
+    places: Array, entries: Array, copies: Array, dense: Array, size: int
+) -> tuple[Array, Array]:
+    """Zᵀ Z and Zᵀ denseᵀ, for a Z (rows, size) that has `entries` at `places`, both (m, rows)."""
+    own, across = np.zeros(size**2), np.zeros((size, len(dense)))
+    for place, entry in zip(places, entries * copies, strict=True):
+        own += np.bincount((place * size + places).ravel(), (entry * entries).ravel(), size**2)
+        across += _products(entry[None], dense, place, size)[:, 0]
+    return own.reshape(size, size), across

@@ -16,6 +16,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.kernels.linalg import diagonal, invert, outer
+from emvb.models.mixed.basis import eigen
 from emvb.models.mixed.effects import FIXED, Varying
 from emvb.priors import Beliefs, Block, InverseWishart, Normal, Point, Role
 
@@ -94,7 +95,7 @@ def _stretch(
         moves.append(_moves(root[:, part, part], part, q))
     basis = np.concatenate(moves, axis=1)
     # Where the second-order term is convex, its size stands in for it, and the sd at most doubles.
-    sizes, axes = _eigen(slope)
+    sizes, axes = eigen(slope)
     bend, both = (axes * np.abs(sizes)[:, None]) @ axes.mT, basis + basis.mT
 
     def flat(matrices: Array) -> Array:
@@ -106,15 +107,10 @@ def _stretch(
     return np.eye(q) + (lengths.mT @ flat(basis)).reshape(root.shape)
 
 
-def _eigen(matrices: Array) -> tuple[Array, Array]:
-    """A member of the batch that has failed must not stop the others."""
-    return np.linalg.eigh(np.where(np.isfinite(matrices), matrices, 0))
-
-
 def _moves(root: Array, part: slice, q: int) -> Array:
     """(batch, moves, q, q) a basis for D: triangular in G's axes, so the widest can turn freely."""
     axes, order = np.zeros((len(root), root.shape[1], q)), np.arange(root.shape[1])
-    axes[..., part] = _eigen(root.mT @ root)[1].mT
+    axes[..., part] = eigen(root.mT @ root)[1].mT
     narrower, wider = np.nonzero(order[:, None] <= order)
     return outer(axes[:, narrower], axes[:, wider])
 

@@ -113,15 +113,15 @@ def plain_fit(effects: Effects, data: Data) -> Parameters:
     Along such a direction no row fits worse, whatever the effects are, so the mixed model's
     likelihood has no maximum either. Newton's steps come to point that way, and stay long.
     """
-    each = effects.passes(data)
-    weight, successes, trials, offsets, divided = map(sum, each(_totals))
+    over_parts = effects.passes(data)
+    weight, successes, trials, offsets, divided = over_parts(_totals)
     if not trials:
         raise InputError("every row has 0 trials")
     # The columns are orthonormal, so this is the nearest that they come to undoing the offsets.
     coefficients = -offsets / weight
     step, best, ridge = 0 * offsets, -np.inf, 1e-15 * trials * np.eye(len(offsets))
     for _ in range(_MOST_STEPS):
-        value, slope, curvature = map(sum, each(partial(_expansion, coefficients + step)))
+        value, slope, curvature = over_parts(partial(_expansion, coefficients + step))
         if not value >= best:
             step /= 2
             continue
@@ -129,7 +129,7 @@ def plain_fit(effects: Effects, data: Data) -> Parameters:
         step = np.linalg.solve(curvature + ridge, slope)
         if slope @ step < 1e-7 + 1e-13 * trials:
             break
-    largest, harm = map(max, each(partial(_moves, step)))
+    largest, harm = over_parts(partial(_moves, step), max)
     rate = (successes + 0.5) / (trials + 1)
     return {
         "plain_fit": coefficients,
