@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from emvb.fitting.options import Options
 from emvb.fitting.own_loop import describe
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
-from emvb.inference.gaussian_q import Effort, GaussianQ, estimate_elbo, laplace, optimise
+from emvb.inference.gaussian_q import Climb, Effort, GaussianQ, estimate_elbo, laplace, optimise
 from emvb.inference.loop import CONVERGED, FAILED, MAX_ITER
 from emvb.inference.relabel import Matcher
 from emvb.methods import METHODS, Method, objection, target_of
@@ -25,6 +26,8 @@ from emvb.timing import compiling
 
 #: NUTS is shaped by full-rank ADVI up to this many coordinates, and beyond by the curvature.
 _CHEAP_FULL_RANK = 40
+#: `compare` runs several of these methods on one problem, and their search is the same.
+_searched: WeakKeyDictionary[Problem, dict[tuple, list[Beliefs]]] = WeakKeyDictionary()
 
 
 def run(problem: Problem, method: Method, options: Options) -> Fit:
@@ -69,8 +72,18 @@ def _starts(problem: Problem, options: Options) -> list[Beliefs]:
         ascent = ascent_for(plain, replace(usable[0], role=Role.MODE))
         joint, given = plain.joint(), initial_beliefs(ascent, options.init)
         return [adopted(problem, ascent, permuted(joint.blocks, given, joint.order(given)))]
+    known, key = (
+        _searched.setdefault(problem, {}),
+        (options.seed, options.restarts, options.accelerate),
+    )
+    if key not in known:
+        known[key] = _optima(problem, usable, options)
+    return known[key]
+
+
+def _optima(problem: Problem, methods: list[Method], options: Options) -> list[Beliefs]:
     stopping = replace(options, max_iter=1000, tol=1e-4, stop="gain").stopping(problem.data.n)
-    ascents = [ascent_for(plain, method) for method in usable]
+    ascents = [ascent_for(problem.collapsed, method) for method in methods]
     optima = [(ascent, find_optimum(ascent, stopping, options)) for ascent in ascents]
     sound = [pair for pair in optima if pair[1].status in (CONVERGED, MAX_ITER)]
     if not sound:  # As when a hierarchical prior has an unbounded mode.
@@ -106,11 +119,12 @@ def _advi(
     starts, effort = _gaussians(density, centres), options.advi_effort()
     if len(starts) > 1:
         rough = replace(effort, settled=max(effort.settled, 0.2), work=effort.work / 10)
-        tried = [optimise(density, q, full_rank, rough, rng).q for q in starts]
-        starts = [starts[int(np.argmax([estimate_elbo(density, q, rng, 0.05)[0] for q in tried]))]]
+        tried = [optimise(density, q, full_rank, rough, rng) for q in starts]
+        elbos = [estimate_elbo(density, t.q, rng, rough.settled / 2, t.hessian)[0] for t in tried]
+        starts = [starts[int(np.argmax(elbos))]]
     best = optimise(density, starts[0], full_rank, effort, rng)
     _verify(problem, best.q.sample(3, rng), options)
-    return _variational(density, best.q, best.history, best.converged, options, rng)
+    return _variational(density, best, options, rng)
 
 
 def _stock(
@@ -124,19 +138,17 @@ def _stock(
     # pm.fit has no stopping rule, so it is judged against the optimum of its own family.
     optimum = _advi(problem, centres, METHODS["advi"], replace(options, max_iter=None), rng)["elbo"]
     shortfall = optimum - estimate_elbo(density, q, rng)[0]
-    found = _variational(density, q, history, shortfall < 0.5, options, rng)
+    found = _variational(density, Climb(q, shortfall < 0.5, history), options, rng)
     if found["status"] == MAX_ITER:
         found["notes"] = (f"stock pm.fit ended {shortfall:,.1f} nats short of what advi reaches",)
     return found
 
 
-def _variational(
-    density: Density, q: GaussianQ, history: Array, converged: bool, options: Options, rng: Rng
-) -> dict[str, Any]:
-
-    elbo, error = estimate_elbo(density, q, rng, options.advi_effort().settled / 2)
+def _variational(density: Density, climb: Climb, options: Options, rng: Rng) -> dict[str, Any]:
+    q, history = climb.q, climb.history
+    elbo, error = estimate_elbo(density, q, rng, options.advi_effort().settled / 2, climb.hessian)
     elbo = float(reveal(np.array(elbo)))
-    status = FAILED if not np.isfinite(elbo) else CONVERGED if converged else MAX_ITER
+    status = FAILED if not np.isfinite(elbo) else CONVERGED if climb.converged else MAX_ITER
     reasons = {
         MAX_ITER: "ADVI stopped before its ELBO settled; raise `budget` or `max_iter`",
         FAILED: "ADVI's ELBO is not finite: q reaches θ that overflow or rule out the data",

@@ -8,6 +8,7 @@ ones no longer move the optimum, and the ELBO that is reported comes from yet ot
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -57,11 +58,17 @@ class GaussianQ:
 
 @dataclass(frozen=True, eq=False)
 class Climb:
-    """The end of an optimisation; `history` is (evaluations, objective on the fixed draws)."""
+    """The end of an optimisation.
+
+    Attributes:
+        history: (evaluations, 2) their numbers, and the objective on the fixed draws.
+        hessian: That of ln p(x, u), averaged over the last draws.
+    """
 
     q: GaussianQ
     converged: bool
     history: Array
+    hessian: Array | None = None
 
 
 def laplace(density: Density, centre: Array) -> GaussianQ:
@@ -107,86 +114,115 @@ def optimise(
     """Climb from `start`, whose shape also sets the scale of the search."""
     q, geometry = start if full_rank else mean_field(start), start.root
     count, values = max(32, 2 * density.size + 16), list[float]()
-    work, converged = effort.work, False
-    for stage in range(12):
-        before, each = len(values), count * (density.sweep.work + 1000 + 300 * density.size)
-        allowed = (effort.max_iter or max(before + int(work / each), 60)) - before
+    work, converged, hessian = effort.work, False, None
+    for turn in range(12):
+        each = count * (density.sweep.work + 1000 + 300 * density.size)
+        allowed = (effort.max_iter or max(len(values) + int(work / each), 60)) - len(values)
         if allowed < 1:
             break
-        noise = balanced_noise(count, density.size, rng)
-        q = _climb(density, q, geometry, noise, full_rank, allowed, effort.settled, values)
-        geometry, used = q.root if full_rank else geometry, len(values) - before
-        work, cheap = work - used * each, count * density.sweep.work < _PATIENCE / 50
+        stage = _Stage(density, q, geometry, balanced_noise(count, density.size, rng), full_rank)
+        q, hessian, climbed = _climb(stage, allowed, effort.settled)
+        geometry, values = q.root if full_rank else geometry, values + climbed
+        work, cheap = work - len(climbed) * each, count * density.sweep.work < _PATIENCE / 50
         # Two stages can agree by luck, so cheap problems are held to more draws.
-        enough = stage > 0 and (count * effort.settled >= 10 or not cheap)
-        converged = bool(enough and used < allowed and values[-1] - values[before] < effort.settled)
+        enough = turn > 0 and (count * effort.settled >= 10 or not cheap)
+        is_settled = len(climbed) < allowed and climbed[-1] - climbed[0] < effort.settled
+        converged = bool(enough and is_settled)
         if converged or count >= MOST_DRAWS:
             break
         count = min(MOST_DRAWS, count * (4 if cheap else 2))
-    return Climb(q, converged, np.column_stack([np.arange(len(values)), values]))
+    return Climb(q, converged, np.column_stack([np.arange(len(values)), values]), hessian)
 
 
-def _climb(
-    density: Density,
-    q: GaussianQ,
-    geometry: Array,
-    noise: Array,
-    full_rank: bool,
-    evaluations: int,
-    settled: float,
-    values: list[float],
-) -> GaussianQ:
-    """L-BFGS over the mean q.mean + geometry a and the root q.root T, with T's diagonal in logs."""
-    size = density.size
-    cells = np.tril_indices(size) if full_rank else np.diag_indices(size)
-    on_diagonal = cells[0] == cells[1]
+@dataclass(frozen=True, eq=False)
+class _Stage:
+    """The ELBO on one set of draws, as a function of x = (a, T).
 
-    def unpack(x: Array) -> tuple[GaussianQ, Array]:
-        entries, factor = np.where(on_diagonal, np.exp(x[size:]), x[size:]), np.zeros((size, size))
-        factor[cells] = entries
-        return GaussianQ(q.mean + geometry @ x[:size], q.root @ factor), entries
+    The mean is q.mean + geometry a, and the root is q.root T. T is lower triangular or diagonal,
+    and its diagonal is in logarithms.
+    """
+
+    density: Density
+    q: GaussianQ
+    geometry: Array
+    noise: Array
+    full_rank: bool
+
+    @cached_property
+    def cells(self) -> tuple[Array, ...]:
+        return (np.tril_indices if self.full_rank else np.diag_indices)(self.density.size)
+
+    def unpack(self, x: Array) -> tuple[GaussianQ, Array]:
+        """The Gaussian at x, and T's entries."""
+        (shift, free), factor = np.split(x, [self.density.size]), np.zeros_like(self.q.root)
+        factor[self.cells] = entries = np.where(np.equal(*self.cells), np.exp(free), free)
+        root = self.q.root @ factor if self.full_rank else self.q.root * factor
+        return GaussianQ(self.q.mean + self.geometry @ shift, root), entries
+
+    def __call__(self, x: Array) -> tuple[float, Array, Array]:
+        """The ELBO, its gradient in x, and that of ln p(x, u) at each draw."""
+        (trial, entries), noise = self.unpack(x), self.noise
+        offsets = noise @ trial.root.T if self.full_rank else noise * trial.root.diagonal()
+        heights, slopes = self.density.value_and_gradient(trial.mean + offsets)
+        if self.full_rank:
+            by_entry = ((slopes @ self.q.root).T @ noise)[self.cells] / len(noise)
+        else:
+            by_entry = self.q.root.diagonal() * (slopes * noise).mean(axis=0)
+        by_entry = np.where(np.equal(*self.cells), by_entry * entries + 1, by_entry)
+        gradient = np.concatenate([slopes.mean(axis=0) @ self.geometry, by_entry])
+        return heights.mean() + trial.entropy, gradient, slopes
+
+
+def _climb(stage: _Stage, evaluations: int, settled: float) -> tuple[GaussianQ, Array, list[float]]:
+    """L-BFGS from x = 0. Returns the best q, the average Hessian there (which by Stein's identity
+    is E[gradient εᵀ] root⁻¹), and the best ELBO so far at each evaluation."""
+    start, values = np.zeros(stage.density.size + len(stage.cells[0])), list[float]()
+    best, best_slopes = start, stage.noise
 
     def loss(x: Array) -> tuple[float, Array]:
-        trial, entries = unpack(x)
-        heights, slopes = density.value_and_gradient(trial.mean + noise @ trial.root.T)
-        elbo = heights.mean() + trial.entropy
-        by_factor = ((slopes @ q.root).T @ noise / len(noise))[cells]
-        by_entry = np.where(on_diagonal, by_factor * entries + 1, by_factor)
-        gradient = np.concatenate([slopes.mean(axis=0) @ geometry, by_entry])
+        nonlocal best, best_slopes
+        elbo, gradient, slopes = stage(x)
         sound = np.isfinite(elbo) and np.isfinite(gradient).all()
-        if len(values) == first:
-            values.append(elbo)
-        else:
-            values.append(max(values[-1], elbo) if sound else values[-1])
+        if is_best := not values or (sound and elbo > values[-1]):
+            best, best_slopes = x.copy(), slopes
+        values.append(elbo if is_best else values[-1])
         # A step into overflow looks like a steep wall, from which the line search backs away.
-        return (values[first] - elbo, -gradient) if sound else (1e3, np.zeros_like(x))
-
-    first, start = len(values), np.zeros(size + len(on_diagonal))
-    limits = {"maxfun": evaluations, "maxiter": evaluations, "maxcor": 30}
-    options = limits | {"gtol": np.sqrt(settled / 200 / len(start)), "ftol": 1e-9}
+        return (values[0] - elbo, -gradient) if sound else (1e3, np.zeros_like(x))
 
     def stop_on_a_plateau(intermediate_result: object) -> None:
-        if len(values) - first > _WINDOW and values[-1] - values[-_WINDOW] < settled / 4:
+        if len(values) > _WINDOW and values[-1] - values[-_WINDOW] < settled / 4:
             raise StopIteration
 
-    found = minimize(
-        loss, start, jac=True, method="L-BFGS-B", options=options, callback=stop_on_a_plateau
-    )
-    return unpack(found.x)[0]
+    limits = {"maxfun": evaluations, "maxiter": evaluations, "maxcor": 30}
+    options = limits | {"gtol": np.sqrt(settled / 200 / len(start)), "ftol": 1e-9}
+    minimize(loss, start, jac=True, method="L-BFGS-B", options=options, callback=stop_on_a_plateau)
+    q, pull = stage.unpack(best)[0], stage.noise.T @ best_slopes / len(stage.noise)
+    return q, solve_triangular(q.root.T, np.nan_to_num(pull)), values
 
 
 def estimate_elbo(
-    density: Density, q: GaussianQ, rng: Rng, target: float = 0.01
+    density: Density, q: GaussianQ, rng: Rng, target: float = 0.01, hessian: Array | None = None
 ) -> tuple[float, float]:
-    """The ELBO on fresh draws, and its standard error: the `target`, if that is affordable."""
-    ratios, count = np.empty(0), 256
+    """The ELBO on fresh draws, and its standard error: the `target`, if that is affordable.
+
+    Antithetic pairs cancel the odd part of ln p(x, u). Most of the rest is quadratic, and has a
+    known mean: q's own, and with a `hessian` also the correlations that a mean field leaves out.
+    """
+    size = len(q.mean)
+    links = np.zeros((size, size)) if hessian is None else q.root.T @ hessian @ q.root
+    np.fill_diagonal(links, 0)
+    ratios, controls, count = np.empty(0), np.empty(0), 256
     while True:
-        # Antithetic pairs cancel the odd part of the log ratio, and are independent of each other.
-        u = q.sample(count // 2, rng)
-        pairs = density(np.concatenate([u, 2 * q.mean - u])).reshape(2, -1).mean(axis=0)
-        ratios = np.append(ratios, pairs - q.log_density(u))
-        error, drawn = ratios.std(ddof=1) / np.sqrt(len(ratios)), 2 * len(ratios)
-        costly = drawn >= MOST_DRAWS or drawn * density.sweep.work > _PATIENCE
-        if costly or (drawn * target >= 40 and not error > target):
-            return float(ratios.mean()), float(error)
+        noise = rng.standard_normal((count // 2, size))
+        offsets = noise @ q.root.T
+        pairs = density(q.mean + np.concatenate([offsets, -offsets])).reshape(2, -1).mean(axis=0)
+        ratios = np.append(ratios, pairs + q.entropy + (np.vecdot(noise, noise) - size) / 2)
+        controls = np.append(controls, np.vecdot(noise @ links, noise) / 2)
+        # The plain estimate is the better one if the Hessian is mostly noise.
+        terms = min(ratios, ratios - controls, key=np.var)
+        error, drawn = terms.std(ddof=1) / np.sqrt(len(terms)), 2 * len(terms)
+        # Few draws can miss a long tail, so they must meet the target with more to spare.
+        is_met = not error > target * min(1, drawn * target / 40) ** 0.5
+        if is_met or drawn >= MOST_DRAWS or drawn * density.sweep.work > _PATIENCE:
+            return float(terms.mean()), float(error)
         count = drawn

@@ -1,5 +1,7 @@
 """ADVI and NUTS against exact posteriors, and against a far longer optimisation."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -8,7 +10,7 @@ from scipy.special import softmax
 
 import emvb
 from emvb import HMM, Gaussian, Mixture, Poisson
-from emvb.inference.gaussian_q import GaussianQ
+from emvb.inference.gaussian_q import Effort, GaussianQ, estimate_elbo, optimise
 from tests import oracles
 from tests.cases import CASES, CONJUGATE, EVERY, MODELS, assert_same, table
 
@@ -42,6 +44,30 @@ def test_a_gaussian_posterior_is_found_exactly(method):
     fit = emvb.fit(Mixture(Gaussian(), 1, prior=prior, fixed={"covariances": 0.25}), [10], method)
     assert_allclose([fit.q.mean[0], fit.q.root[0, 0] ** 2], [8, 0.2], rtol=1e-3)
     assert fit.elbo == pytest.approx(stats.norm.logpdf(10, 0, 1.25**0.5), abs=1e-4)
+
+
+class Correlated:
+    """A normalised Gaussian density, with as much of `Density` as ADVI asks for."""
+
+    size, sweep = 6, SimpleNamespace(work=0.0)
+    precision = np.linalg.inv(0.1 * np.eye(6) + 0.9)
+
+    def __call__(self, u):
+        return stats.multivariate_normal.logpdf(u, cov=np.linalg.inv(self.precision))
+
+    def value_and_gradient(self, u):
+        return self(u), -u @ self.precision
+
+
+def test_the_elbo_of_a_mean_field_has_no_error_from_correlations():
+    target, rng = Correlated(), np.random.default_rng(0)
+    found = optimise(target, GaussianQ(np.ones(6), np.eye(6)), False, Effort(1e-4, 1e12), rng)
+    exact = (np.linalg.slogdet(target.precision)[1] - np.log(target.precision.diagonal()).sum()) / 2
+    plain, error = estimate_elbo(target, found.q, rng)
+    assert plain == pytest.approx(exact, abs=4 * error)
+    assert error > 0.003
+    controlled = estimate_elbo(target, found.q, rng, hessian=found.hessian)
+    assert_allclose(controlled, [exact, 0], atol=3e-4)
 
 
 def test_summing_out_the_labels_tightens_the_bound():
