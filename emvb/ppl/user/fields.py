@@ -10,8 +10,8 @@ from scipy.optimize import minimize
 from scipy.special import entr, roots_hermitenorm, softmax
 
 from emvb.arrays import Array
+from emvb.inference.gaussian_q import balanced_noise
 from emvb.kernels.elimination import accumulate
-from emvb.kernels.linalg import whiten
 from emvb.ppl.user.chains import Conditionals
 from emvb.ppl.user.scores import Expected, Theta
 from emvb.ppl.user.structure import Structure
@@ -40,6 +40,12 @@ def _fresh_chances(radices: Array, memory: Array) -> Array:
     allowed = np.arange(radices.max(initial=1))[:, None] < radices
     chances = np.fmax(memory.reshape(len(memory), *allowed.shape), 1e-300) * allowed
     return chances / chances.sum(axis=1, keepdims=True)
+
+
+def _drawn(chances: Array, uniforms: Array, radices: Array | int) -> Array:
+    """(batch, settings, sites) the states at which uniform numbers (settings, sites) fall."""
+    states = (chances.cumsum(axis=1)[:, None] < uniforms[:, None]).sum(axis=2)
+    return np.minimum(states, radices - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,26 +182,20 @@ class NodeField:
             chosen = np.array(list(product(range(len(nodes)), repeat=count)))
             normals, weights = nodes[chosen], (masses / masses.sum())[chosen].prod(axis=1)
         else:
-            half, weights = rng.standard_normal((size // 2, count)), np.full(size, 1 / size)
-            half = half @ whiten(half.T @ half / len(half))[0].T if count else half
-            normals = np.concatenate([half, -half])
+            normals, weights = balanced_noise(size, count, rng), np.full(size, 1 / size)
         colours = self.structure.colours[: self._continuous]
         return normals[:, colours], rng.permuted(strata, axis=0), weights
 
     def _sites(self, gaussians: Array, chances: Array) -> Array:
         """(batch, settings, sites), from (batch, 2, sites) means and ln of standard deviations."""
         normals, uniforms, _ = self._design
-        states = (chances.cumsum(axis=1)[:, None] < uniforms[:, None]).sum(axis=2)
         continuous = gaussians[:, :1] + np.exp(gaussians[:, 1:]) * normals
-        return np.concatenate([continuous, np.minimum(states, self._radices - 1)], axis=2)
+        return np.concatenate([continuous, _drawn(chances, uniforms, self._radices)], axis=2)
 
     def _objective(self, theta: Theta, gaussians: Array, chances: Array) -> tuple[float, Array]:
         """For one member, E ln p + Σ ln sd, and its gradient."""
-        scores, buckets, (normals, _, weights) = (
-            self.structure.scores,
-            self.structure.together,
-            self._design,
-        )
+        scores, buckets = self.structure.scores, self.structure.together
+        normals, _, weights = self._design
         value, gradient = gaussians[1].sum(), np.zeros_like(gaussians)
         for own, run in scores.passes(theta, self._sites(gaussians[None], chances)):
             value += scores.tally(run, buckets, (1, own.stop - own.start))[0, :, 0] @ weights[own]
@@ -206,10 +206,8 @@ class NodeField:
 
     def _fit_gaussians(self, theta: Theta, gaussians: Array, chances: Array) -> Array:
         if np.isnan(gaussians).any():
-            gaussians = np.stack([self.structure.sites.initial[: self._continuous]] * 2) * [
-                [1],
-                [0],
-            ]
+            means = self.structure.sites.initial[: self._continuous]
+            gaussians = np.stack([means, np.zeros_like(means)])
             # At the optimum sd² = 1 / E curvature. That finds the scale, whatever the units.
             for _ in range(8):
                 ratios = 1 - self._objective(theta, gaussians, chances)[1][1]
@@ -229,7 +227,8 @@ class NodeField:
     def infer(self, theta: Theta, memory: Array) -> tuple[Array, Expected]:
         structure, count, batch = self.structure, self._continuous, len(memory)
         gaussians = memory[:, : 2 * count].reshape(batch, 2, count).copy()
-        chances, weights = _fresh_chances(self._radices, memory[:, 2 * count :]), self._design[2]
+        chances = _fresh_chances(self._radices, memory[:, 2 * count :])
+        _, uniforms, weights = self._design
         for _ in range(3 if len(self._radices) and np.isnan(memory).any() else 1):
             for member in range(batch if count else 0):
                 own = [each[[member]] for each in theta]
@@ -239,22 +238,14 @@ class NodeField:
                 scores = weights @ self._conditionals.scores(theta, z, sites, buckets)
                 own = softmax(scores, axis=1)
                 chances[:, : own.shape[1], sites - count] = own
-                drawn = (own.cumsum(axis=1)[:, None] < self._design[1][:, None, sites - count]).sum(
-                    axis=2
-                )
-                z[..., sites] = np.minimum(drawn, own.shape[1] - 1)
+                z[..., sites] = _drawn(own, uniforms[:, sites - count], own.shape[1])
         table, run = structure.scores.table(theta, z, structure.together)
         entropy = (gaussians[:, 1] + math.log(2 * math.pi * math.e) / 2).sum(axis=1)
         memory[:] = np.concatenate(
             [gaussians.reshape(batch, -1), chances.reshape(batch, -1)], axis=1
         )
-        q = Expected(
-            structure.scores,
-            structure.together,
-            z,
-            np.broadcast_to(weights[:, None], table.shape),
-            run,
-        )
+        shares = np.broadcast_to(weights[:, None], table.shape)
+        q = Expected(structure.scores, structure.together, z, shares, run)
         return table[..., 0] @ weights + entropy + entr(chances).sum(axis=(1, 2)), q
 
     def error(self, theta: Theta, memory: Array) -> float:

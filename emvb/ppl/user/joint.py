@@ -13,8 +13,7 @@ from emvb.elimination import Route
 from emvb.errors import InputError
 from emvb.graph import Graph
 from emvb.inference.sweep import PIECE_CELLS
-from emvb.models.described import abridged
-from emvb.ppl.user import mirrors, routing, search
+from emvb.ppl.user import mirrors, remarks, routing, search
 from emvb.ppl.user.blocks import Blocks
 from emvb.ppl.user.chains import CHAINS
 from emvb.ppl.user.coordinates import Function
@@ -209,18 +208,4 @@ class UserJoint(Blocks):
         return mirrors.find(self, best, data, rng)
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
-        exact, notes = self.analysis.exact, []
-        if isinstance(exact, Integration) and (checks := routing.yardsticks(exact)):
-            theta = self.theta(fitted.centre)
-            error = abs(exact.infer(theta)[0][0] - checks[0].infer(theta)[0][0])
-            if error > 10 * routing.allowed_error(exact):
-                notes.append(f"quadrature is off by {error:.2g} nats here; check the fit by mcem")
-        felt = [each.name for each in self.analysis.felt]
-        if idle := [name for name in self.named(Role.MAXIMUM) if name not in felt]:
-            notes.append(
-                f"the likelihood does not depend on {abridged(idle)}, so this is no estimate of "
-                "that; use map, or name the variables that depend on it in `latent`"
-            )
-        if reason := self.analysis.prior.unknown_mass(self.named(Role.MODE)):
-            notes.append(f"{reason}, so the objective includes an unknown constant")
-        return notes
+        return remarks.on(self, fitted)

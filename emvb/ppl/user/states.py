@@ -23,6 +23,8 @@ _LIMITS = {
     "discrete_uniform": [0, 1],
     "hypergeometric": [2],
 }
+#: Counts with no greatest value, so that any list of their states cuts some off.
+ENDLESS = ("poisson", "negative_binomial", "geometric", "discrete_weibull")
 _REMEDY = "list them, as in from_pymc(..., states={{{name!r}: range(50)}})"
 
 

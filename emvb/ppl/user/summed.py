@@ -8,7 +8,8 @@ from pymc.logprob.transforms import Transform
 
 from emvb.data import Data
 from emvb.inference.sweep import Sweep
-from emvb.ppl.model import LogJoint, build
+from emvb.ppl.model import build
+from emvb.ppl.summed import LogJoint
 from emvb.ppl.user.joint import UserJoint
 
 

@@ -230,6 +230,19 @@ def test_a_positive_latent_variable():
     np.testing.assert_allclose(fit.parameters["rate"], means, rtol=1e-4)
 
 
+def test_a_concentration_too_large_to_compute_with_cannot_win():
+    rng = np.random.default_rng(5)
+    trials = rng.integers(5, 60, 50)
+    y = rng.binomial(trials, rng.beta(2, 12, 50))
+    with pm.Model() as model:
+        mean, size = pm.Uniform("mean", 0, 1), pt.exp(pm.Exponential("log_size", 1.5))
+        rates = pm.Beta("rates", mean * size, (1 - mean) * size, shape=50)
+        pm.Binomial("y", trials, rates, observed=y)
+    expected = maximum(lambda *logs: stats.betabinom.logpmf(y, trials, *np.exp(logs)).sum(), [1, 2])
+    fit = emvb.fit(emvb.from_pymc(model, "rates"))
+    assert fit.log_likelihood == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.slow
 def test_two_modes_are_both_integrated():
     y = np.array([0.5, 9.0, -12.0, 3.0])

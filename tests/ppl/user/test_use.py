@@ -126,6 +126,9 @@ def test_stated_states_truncate_a_count():
         emvb.from_pymc(model, "n")
     fit = emvb.fit(emvb.from_pymc(model, "n", states={"n": range(40)}))
     assert fit.log_likelihood == pytest.approx(stats.poisson.logpmf(counts, 3.5).sum())
+    assert not fit.notes
+    with pytest.warns(emvb.EmvbWarning, match="of being 8, the last of its `states`"):
+        emvb.fit(emvb.from_pymc(model, "n", states={"n": range(9)}))
 
 
 def observing(mean):

@@ -17,6 +17,14 @@ from emvb.arrays import Array
 from emvb.errors import InputError
 from emvb.ppl.user.tape.program import KINDS, LEAD, Function, Node, Step, numbered
 
+#: Beyond this, ln Γ is rounded by more than 1e-5.
+_LARGEST_SHAPE = 1e10
+
+
+def _log_gamma(x: Array) -> Array:
+    """NaN where a density's ln Γ terms would cancel to noise, which a search would climb."""
+    return scipy.special.gammaln(np.where(x < _LARGEST_SHAPE, x, np.nan))
+
 
 def _softplus(x: Array) -> Array:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
@@ -110,6 +118,8 @@ class Pointwise(Step):
     op: Any
 
     def forward(self, node: Node) -> Function:
+        if self.op == ps.gammaln and node.inputs[0].value is None:
+            return _rows_innermost(node, _log_gamma)
         return _rows_innermost(node, function_of(self.op, len(node.inputs)))
 
     def pull(self, node: Node, index: int) -> Function:
