@@ -98,10 +98,12 @@ def restricted(potential, step):
 SIZES = [
     (1, 2, [6, 1]),
     (2, 2, [1, 5, 3]),
-    (3, 2, [4, 2]),
+    (4, 2, [3, 2]),
     (5, 2, [3, 2]),
     (3, 3, [3, 1]),
     (2, 5, [3]),
+    (1, 17, [3]),
+    (3, 4, [2, 1]),
 ]
 
 
@@ -182,8 +184,9 @@ def test_gibbs_averages_reach_the_exact_expectations(chains):
     np.testing.assert_allclose(found.pairs, expected.pairs, atol=0.3)
 
 
-def test_a_failed_member_leaves_the_others_alone():
-    potential = random_potential(4, 2, [20], seed=5)
+@pytest.mark.parametrize("chains", [3, 5])
+def test_a_failed_member_leaves_the_others_alone(chains):
+    potential = random_potential(chains, 2, [20], seed=5)
     potential.couplings[0] = potential.fields[0] = np.nan
     rng = np.random.default_rng(0)
     for terms in (

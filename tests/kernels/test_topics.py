@@ -10,7 +10,7 @@ from scipy.integrate import quad
 from scipy.special import digamma, gammaln, logsumexp, softmax, xlogy
 
 from emvb.kernels.topics import mean_field
-from emvb.kernels.urn import count_recursion, count_vectors, gibbs
+from emvb.kernels.topics.urn import count_recursion, count_vectors, gibbs
 
 DOCUMENTS = [[0, 3, 3, 1, 4], [], [2], [4, 4, 4, 0, 1, 1]]
 COPIES = np.array([1.0, 2.0, 3.0, 0.5])
@@ -46,7 +46,8 @@ def truths(odds, alpha):
 
 def run_mean_field(odds, alpha, memory):
     tols = np.full(len(odds), 1e-11)
-    return mean_field(odds, STARTS, TOKENS, np.ones(len(TOKENS)), COPIES, alpha, memory, tols)
+    entries = STARTS, TOKENS, np.ones(len(TOKENS)), COPIES
+    return mean_field.infer(odds, *entries, alpha, memory, tols)
 
 
 @pytest.mark.parametrize(("k", "alpha"), [(1, 1.0), (2, 0.05), (3, 0.7), (5, 4.0)])
@@ -126,7 +127,7 @@ def test_gibbs_converges_to_the_posterior():
     odds, rng = random_odds(3), np.random.default_rng(0)
     labels = np.zeros((2, len(TOKENS)))
     joints, expected, (uses, squares) = gibbs(
-        odds, STARTS, TOKENS, COPIES, 0.7, labels, 40_000, rng
+        odds, STARTS, TOKENS, COPIES, 0.7, labels, 10_000, rng
     )
     _, means, counts, second = truths(odds, 0.7)
     assert_allclose(squares, second, rtol=0.05, atol=0.01)

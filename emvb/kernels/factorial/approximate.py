@@ -14,13 +14,14 @@ another and keeps whichever stretches of rows that improves.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from emvb.arrays import Array
 from emvb.kernels import approximate_chain, chain
 from emvb.kernels.factorial import particles
-from emvb.kernels.factorial.potential import Expectations, Potential, by_row
+from emvb.kernels.factorial.potential import Expectations, Potential, by_row, transform
 from emvb.kernels.linalg import diagonal
 
 #: The most sweeps from nothing, and from the last E-step's marginals.
@@ -66,12 +67,14 @@ def infer(potential: Potential, step: Step, marginals: Array, ages: Array) -> Ex
     ages[:] = np.where(cold, 1, ages + 1)
     # At ages 4, 16, 64 and so on: often while θ moves fast, and at little cost in all.
     due = np.log2(ages) % 2 == 0
+
+    def chains(members: slice | Array) -> _Chains:
+        return _Chains(potential.take(members), step)
+
     for members in _chosen(~cold):
-        warm = _Chains(potential.take(members), step)
-        result.put(members, warm.climb(marginals[members], WARM_SWEEPS))
+        result.put(members, chains(members).climb(marginals[members], WARM_SWEEPS))
     for members in _chosen(due & ~cold):
-        chains = _Chains(potential.take(members), step)
-        result.put(members, chains.challenge(result.take(members), int(ages[members][0])))
+        result.put(members, chains(members).challenge(result.take(members), int(ages[members][0])))
     for members in _chosen(cold):
         result.put(members, _from_nothing(potential.take(members), step))
     return result
@@ -94,31 +97,41 @@ def _from_nothing(potential: Potential, step: Step) -> Expectations:
     return chains.climb(best.marginals, COLD_SWEEPS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Chains:
     """Products of one distribution for each chain, each of the family that `step` finds."""
 
     potential: Potential
     step: Step
 
+    @cached_property
+    def _chain_of(self) -> Array:
+        return np.arange(self.potential.chains).repeat(self.potential.k)
+
+    @cached_property
+    def _alone(self) -> Array:
+        """Each chain's scores, before the others' pull."""
+        scores = self.potential.opened()
+        scores += by_row(diagonal(self.potential.couplings).mT / 2, self.potential.patterns)
+        return scores
+
     def _sweep(self, marginals: Array) -> tuple[Array, Array]:
         """Update each chain in turn, in place. Returns the rows' terms and the counts."""
-        potential, k = self.potential, self.potential.k
+        potential, k, couplings = self.potential, self.potential.k, self.potential.couplings
+        patterns, rows = potential.patterns, (potential.edges, potential.frequencies)
         terms, pairs = np.zeros_like(marginals[:, 0]), np.empty(potential.log_transitions.shape)
-        rows = potential.edges, potential.frequencies
-        for m in range(potential.chains):
-            own = slice(m * k, (m + 1) * k)
-            table = potential.pull(own, slice(own.start), marginals)
-            table += (later := potential.pull(own, slice(own.stop, None), marginals))
-            table += potential.fields[:, own]
-            table += by_row(diagonal(potential.couplings)[..., own].mT / 2, potential.patterns)
-            table[..., potential.edges[:-1]] += potential.log_initial[:, m, :, None]
-            moves = potential.log_transitions[:, m].copy()
+        is_later = self._chain_of[:, None] < self._chain_of
+        later = transform(couplings * is_later, patterns, marginals)
+        for m, moves in enumerate(potential.log_transitions.swapaxes(0, 1).copy()):
+            own, earlier = slice(m * k, (m + 1) * k), slice(m * k)
+            table = transform(couplings[..., own, earlier], patterns, marginals[:, earlier])
+            table += later[:, own]
+            table += self._alone[:, own]
             found, pairs[:, m] = self.step(table, moves, *rows, marginals[:, own])
             np.multiply(table, potential.per_frequency, out=marginals[:, own])
-            # Each later chain will count its coupling with this one, once it has moved.
             terms += found
-            terms -= np.einsum("bjt,bjt->bt", marginals[:, own], later)
+        # Two chains' coupling counts once, in the term of the one that moved last.
+        terms -= np.einsum("bjt,bjt->bt", marginals, later)
         terms[:, potential.edges[-1] :] = 0.0
         return terms, pairs
 
@@ -132,10 +145,9 @@ class _Chains:
                 break
         # Different chains are independent, and one chain is in one state at a time.
         products = potential.correlate(marginals * potential.frequencies, marginals)
-        chain_of = np.arange(potential.chains).repeat(potential.k)
-        same_chain = chain_of[:, None] == chain_of
+        same_chain = self._chain_of[:, None] == self._chain_of
         totals = np.where(same_chain, products, 0.0).sum(axis=-1, keepdims=True)
-        products = np.where(same_chain, totals * np.eye(len(chain_of)), products)
+        products = np.where(same_chain, totals * np.eye(len(same_chain)), products)
         return Expectations(terms, marginals, products, pairs)
 
     def better(self, first: Expectations, second: Expectations) -> Expectations:

@@ -7,11 +7,15 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.kernels import chain
 from emvb.kernels.factorial import recursions
+from emvb.kernels.factorial.joined import Joined
 from emvb.kernels.factorial.potential import Expectations, Potential, joint_states
 from emvb.kernels.factorial.recursions import Moves, Scores, Stretch
 from emvb.kernels.simd import LANES, padded
 
+#: Up to this many joint states, moving all the chains at once is the quicker way.
+FEW_STATES = 16
 #: How many filtered probabilities are held at once, and how many at each level of checkpoints.
 CELLS = 2**20
 CHECKPOINT_CELLS = 2**23
@@ -25,7 +29,8 @@ _NEVER = -1e200
 
 def solve(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
     """The rows' log normalisers ln p(x_t | x_<t), and the backward pass that gives the rest."""
-    states = max(potential.k**potential.chains, LANES)
+    if (states := potential.k**potential.chains) <= FEW_STATES:
+        return _solve_as_one_chain(potential)
     batch, step = len(potential.fields), max(1, CELLS // (potential.edges[-1] * states))
     if batch <= step:
         return _solve_together(potential)
@@ -37,6 +42,14 @@ def solve(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
         return Expectations(*map(np.concatenate, zip(*results, strict=True)))
 
     return np.concatenate([_solve_together(part)[0] for part in parts]), smooth
+
+
+def _solve_as_one_chain(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
+    joined = Joined.all_of(potential)
+    table, *rest = joined.arguments(potential.opened())
+    terms, pairs = chain.smooth(table, *rest)
+    terms[:, potential.edges[-1] :] = 0.0
+    return terms, lambda: joined.expectations(terms, table, pairs)
 
 
 def _solve_together(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
@@ -63,10 +76,10 @@ def _solve_together(potential: Potential) -> tuple[Array, Callable[[], Expectati
 @lru_cache(maxsize=2)
 def _indicators(chains: int, k: int) -> tuple[Array, Array, int]:
     """One-hot vectors of the heads (heads, M k) and tails (width, M k), and the head's chains."""
-    merged = next(count for count in range(1, 4) if k**count > LANES // 2 or count == chains)
+    merged = next(count for count in range(1, 4) if k**count > LANES // 2)
     depth = chains - merged
-    tails = joint_states(range(depth, chains), chains, k)
-    return joint_states(range(depth), chains, k), padded(tails.T, 0.0).T, depth
+    heads = np.pad(joint_states(depth, k), ((0, 0), (0, merged * k)))
+    return heads, np.pad(joint_states(merged, k), ((0, -(k**merged) % LANES), (depth * k, 0))), depth
 
 
 @dataclass(eq=False)
@@ -181,7 +194,7 @@ class _Pass:
             moves = self.moves, self.reverse
             recursions.backward(found, self.counts, *moves, rows, self.floor, alphas, gammas)
         weighted = (found.head @ heads + found.tail @ tails).mT
-        self.result.marginals[..., start:stop] = weighted / np.maximum(rows.frequencies, 1e-300)
+        self.result.marginals[..., start:stop] = weighted * self.potential.per_frequency[start:stop]
         joint = found.joint.reshape(self.batch, len(present), len(heads), -1)
         across = heads.T @ joint @ tails
         within = heads.T * joint.sum(axis=3)[..., None, :] @ heads

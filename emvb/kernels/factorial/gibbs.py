@@ -5,20 +5,13 @@ into new groups, and draws a group as one chain on its joint states. If one grou
 chains, the draws are independent, and are made together at the cost of a few.
 """
 
-from functools import cache
-
 import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.kernels import approximate_chain
 from emvb.kernels.factorial import particles
-from emvb.kernels.factorial.potential import (
-    Expectations,
-    Potential,
-    by_row,
-    joint_states,
-    transform,
-)
+from emvb.kernels.factorial.joined import Joined
+from emvb.kernels.factorial.potential import Expectations, Potential, transform
 
 #: The most joint states in a group of several chains.
 GROUP_STATES = 9
@@ -44,60 +37,36 @@ def sample(potential: Potential, path: Array, draws: int, rng: Rng) -> Expectati
         path[cold] = fresh
     result, fields = Expectations.zeros(potential), potential.opened()
     for _ in range(draws):
-        for group in np.array_split(rng.permutation(potential.chains), groups):
-            own = (group[:, None] * potential.k + np.arange(potential.k)).ravel()
-            others = potential.couplings[:, :, own]
-            others[..., own] = 0.0
-            pulls = transform(others, potential.patterns, path)
-            pulls += fields[:, own]
-            table, pairs = _draw(potential, group, pulls, 1, rng)
-            result.pairs[:, group] += pairs
-            path[:, own] = _states(len(group), potential.k).T @ np.sign(table, out=table)
+        for chains in np.array_split(rng.permutation(potential.chains), groups):
+            group = Joined(potential, chains)
+            with_others = potential.couplings[:, :, group.entries]
+            with_others[..., group.entries] = 0.0
+            pulls = transform(with_others, potential.patterns, path)
+            pulls += fields[:, group.entries]
+            table, pairs = _draw(group, pulls, 1, rng)
+            result.pairs[:, chains] += group.counts(pairs)
+            path[:, group.entries] = group.states.T @ np.sign(table, out=table)
         pulls = transform(potential.couplings / 2, potential.patterns, path)
         pulls += fields
         result.terms[...] += np.einsum("bjt,bjt->bt", path, pulls)
         result.marginals[...] += path
-        result.products[...] += potential.correlate(
-            np.multiply(path, potential.frequencies, out=pulls), path
-        )
+        result.products[...] += potential.correlate(path * potential.frequencies, path)
     for total in result:
         total /= draws
     return result
 
 
 def _all_at_once(potential: Potential, draws: int, rng: Rng) -> Expectations:
-    states, everyone = _states(potential.chains, potential.k), np.arange(potential.chains)
-    table, pairs = _draw(potential, everyone, fields := potential.opened(), draws, rng)
-    visits = potential.correlate(table, np.ones_like(table[:, :1]))
-    table *= potential.per_frequency
-    marginals, within = states.T @ table, by_row(_within(potential, everyone), potential.patterns)
-    terms = np.einsum("bjt,bjt->bt", marginals, fields) + np.einsum("bjt,bjt->bt", table, within)
-    return Expectations(terms, marginals, states.T @ (visits * states), pairs)
+    group, fields = Joined.all_of(potential), potential.opened()
+    table, pairs = _draw(group, fields, draws, rng)
+    within = np.einsum("bjt,bjt->bt", table, group.within) * potential.per_frequency
+    result = group.expectations(within, table, pairs)
+    result.terms[...] += np.einsum("bjt,bjt->bt", result.marginals, fields)
+    return result
 
 
-@cache
-def _states(chains: int, k: int) -> Array:
-    return joint_states(range(chains), chains, k)
-
-
-def _within(potential: Potential, group: Array) -> Array:
-    """(batch, joint states, patterns) ½ sᵀ couplings s among a group of chains."""
-    states = joint_states(group, potential.chains, potential.k)
-    return np.vecdot(states @ potential.couplings, states).mT / 2
-
-
-def _draw(
-    potential: Potential, group: Array, fields: Array, draws: int, rng: Rng
-) -> tuple[Array, Array]:
-    """Draw a group's paths under its own `fields` (batch, chains × k, rows).
-
-    Returns frequency × the draws' shares (batch, joint states, rows), and the chains' counts.
-    """
-    states = _states(len(group), potential.k)
-    table = states @ fields
-    table += by_row(_within(potential, group), potential.patterns)
-    by_chain = states.reshape(len(states), len(group), -1).swapaxes(0, 1)
-    moves = (by_chain @ potential.log_transitions[:, group] @ by_chain.mT).sum(axis=1)
-    rows, paths = (potential.edges, potential.frequencies), np.full(len(potential.edges) - 1, draws)
-    _, pairs = approximate_chain.draw(table, np.ascontiguousarray(moves), *rows, paths, rng)
-    return table, by_chain.mT @ pairs[:, None] @ by_chain
+def _draw(group: Joined, fields: Array, draws: int, rng: Rng) -> tuple[Array, Array]:
+    """Frequency × the joint states' shares of some draws, and the counts of their transitions."""
+    table, *rest = group.arguments(fields)
+    paths = np.full(len(group.potential.edges) - 1, draws)
+    return table, approximate_chain.draw(table, *rest, paths, rng)[1]

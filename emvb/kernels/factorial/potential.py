@@ -7,9 +7,8 @@ Row t has M labels of k states each. With s_t their one-hot vectors end to end (
 Rows of one pattern (of missing cells) share their couplings. Rows are padded to whole lanes.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +51,8 @@ class Potential:
         """(rows,) what turns a pass's frequency × marginal into the marginal."""
         return 1 / np.maximum(self.frequencies, 1e-300)
 
-    def pull(self, on: slice, by: slice, marginals: Array) -> Array:
-        """What the couplings add to the scores of some entries of s, from the others' marginals."""
-        return transform(self.couplings[..., on, by], self.patterns, marginals[:, by])
-
     def correlate(self, left: Array, right: Array) -> Array:
+        """Σ left rightᵀ over the rows of each pattern."""
         return correlate(left, right, self.patterns, self.couplings.shape[1])
 
     def opened(self) -> Array:
@@ -105,12 +101,11 @@ class Expectations(NamedTuple):
             mine[members] = theirs
 
 
-def joint_states(chains: Sequence[int] | Array, total: int, k: int) -> Array:
-    """(k^len(chains), total × k) s for each joint state of some chains, with 0 for the others."""
-    states = np.indices((k,) * len(chains)).reshape(len(chains), k ** len(chains)).T
-    vectors = np.zeros((len(states), total * k))
-    np.put_along_axis(vectors, states + k * np.array(chains, dtype=int), 1.0, axis=1)
-    return vectors
+@lru_cache(maxsize=4)
+def joint_states(chains: int, k: int) -> Array:
+    """(k^chains, chains × k) s in each joint state of so many chains."""
+    states = np.indices((k,) * chains).reshape(chains, k**chains).T
+    return np.eye(k)[states].reshape(len(states), chains * k)
 
 
 def by_row(values: Array, patterns: Array) -> Array:

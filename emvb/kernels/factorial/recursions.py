@@ -93,7 +93,8 @@ def forward(scores: Scores, moves: Moves, rows: Stretch, floor: float, alphas: A
         for at in range(0, size, LANES):
             store(work, (0, at), load(alphas, (s, 0, at)))
         for t in range(length):
-            source, step, pattern = 0, size, rows.patterns[t]
+            # A plain 0 would have Numba compile the helpers a second time, for that constant.
+            source, step, pattern = np.intp(0), size, rows.patterns[t]
             for m in range(len(chains)):
                 step //= chains.shape[1]
                 _move_chain(work, source, 1 - source, chains, m, step)

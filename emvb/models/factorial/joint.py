@@ -33,8 +33,12 @@ RESTARTS = 10
 
 #: Noise below this share of a column's variance is lost in the rounding of the E-step.
 _RESOLUTION = 1e-12
+#: Gains below this many nats, for each row and chain, are far less than those optima differ by.
+_CREEP = 1e-6
 #: A state with fewer effective rows than this is remarked on.
 _FEW_ROWS = 2.0
+#: The nanoseconds that a pass over one chain spends in the interpreter.
+_CALL = 30_000
 #: Predictions average over as many draws of θ as take this many nanoseconds, within these limits.
 _PREDICTION_WORK, _PREDICTION_DRAWS = 1e9, (8, 200)
 #: Predictions take whole sequences, about this many rows at a time.
@@ -100,7 +104,7 @@ class FactorialJoint(Joint):
         shared = (len(data) + 20) * (100 + (d + chains * k) * (8 + d / 4))
         if q.family == EXACT:
             return shared + self.route(data).operations
-        sweep = chains * k * (3000 + len(data) * (45 + chains * k / 4))
+        sweep = chains * (_CALL + k * len(data) * (30 + chains * k / 4))
         if q.family != DRAWS:
             # Over a whole run, fresh starts of q double the cost.
             return shared + 2 * sweep * approximate.WARM_SWEEPS
@@ -145,6 +149,13 @@ class FactorialJoint(Joint):
     @property
     def restarts(self) -> int:
         return RESTARTS if "coefficients" in self.free else 1
+
+    def least_tol(self, q: Q) -> float:
+        """With more effects than columns, a restricted q creeps on among many local optima."""
+        crowded = self.design.terms > len(self.profile.columns) + 1
+        if q.family not in RESTRICTED or not crowded:
+            return 0.0
+        return _CREEP * self.profile.n * (self.design.chains - 1)
 
     def _guesser(self, data: Data, rng: Rng) -> starts.Guesser:
         some = self.subsample(data, starts.ROWS, rng) if len(data) > 1.5 * starts.ROWS else data

@@ -7,7 +7,9 @@ import numpy as np
 
 from emvb.arrays import Array, Rng
 from emvb.errors import InputError
-from emvb.kernels import topics, urn
+from emvb.kernels.simd import LANES
+from emvb.kernels.topics import mean_field as updates
+from emvb.kernels.topics import urn
 from emvb.models.topics.documents import Bags
 
 #: A document's updates stop once they move fewer words than this: in a run, whose later
@@ -61,7 +63,7 @@ def mean_field(odds: Odds, bags: Bags, alpha: float, memory: Array | None = None
     shape = batch, len(bags.copies), k + 1
     state = np.zeros(shape) if memory is None else np.nan_to_num(memory).reshape(shape)
     tolerances = np.where(state.any(axis=(1, 2)), _ROUGH, _FINE)
-    bounds, expected = topics.mean_field(odds.relative, *bags.entries, alpha, state, tolerances)
+    bounds, expected = updates.infer(odds.relative, *bags.entries, alpha, state, tolerances)
     if memory is not None:
         memory[:] = state.reshape(memory.shape)
     return Allocation(bounds + _scales(odds, bags), expected, state[..., :k])
@@ -84,10 +86,16 @@ def exact(odds: Odds, bags: Bags, alpha: float) -> Allocation:
     return _from_urn(odds, bags, *urn.count_recursion(odds.relative, *bags.tokens, alpha, states))
 
 
+def sweeps(draws: int) -> int:
+    """Gibbs sweeps for so many draws. Each makes one in every lane, and the chain must move on."""
+    return max(-(-draws // LANES), 2)
+
+
 def drawn(odds: Odds, bags: Bags, alpha: float, memory: Array, draws: int, rng: Rng) -> Allocation:
     """Averages over Gibbs sweeps, which continue the chains in `memory` (batch, words said)."""
     np.nan_to_num(memory, copy=False)
-    return _from_urn(odds, bags, *urn.gibbs(odds.relative, *bags.tokens, alpha, memory, draws, rng))
+    found = urn.gibbs(odds.relative, *bags.tokens, alpha, memory, sweeps(draws), rng)
+    return _from_urn(odds, bags, *found)
 
 
 def _from_urn(odds: Odds, bags: Bags, bounds: Array, expected: Array, moments: Array) -> Allocation:

@@ -79,18 +79,14 @@ class Bags:
         return self.matrix.sum(axis=1)
 
     @cached_property
-    def dense(self) -> Array:
-        return self.matrix.toarray()
-
-    @cached_property
     def entries(self) -> tuple[Array, Array, Array, Array]:
-        """The `starts`, `words`, `counts` and `copies` of `kernels.topics`."""
+        """The `starts`, `words`, `counts` and `copies` of `kernels.topics.mean_field`."""
         starts, words = (a.astype(np.int64) for a in (self.matrix.indptr, self.matrix.indices))
         return starts, words, self.matrix.data, self.copies
 
     @cached_property
     def tokens(self) -> tuple[Array, Array, Array]:
-        """The `starts`, `tokens` and `copies` of `kernels.urn`, each word's spread out evenly."""
+        """The `starts`, `tokens` and `copies` of `kernels.topics.urn`, with repeats spread out."""
         _, words, counts, _ = self.entries
         repeats, lengths = counts.astype(np.int64), self.lengths.astype(np.int64)
         tokens = words.repeat(repeats)

@@ -13,9 +13,10 @@ from emvb.data import Data
 from emvb.errors import InputError
 from emvb.graph import Factor, Graph, Variable, each
 from emvb.joint import Quantity
+from emvb.kernels.simd import padded
+from emvb.kernels.topics.mixing import differentiate
 from emvb.models.topics.joint import TopicJoint, shared_out
 from emvb.priors import Beliefs, Block, Dirichlet
-from emvb.priors.distribution import safe_log
 from emvb.priors.part import Setting
 from emvb.priors.supports import Simplex
 from emvb.protocols import EXACT, EXACT_Q, Local, Q, Shard, Span
@@ -23,7 +24,7 @@ from emvb.protocols import EXACT, EXACT_Q, Local, Q, Shard, Span
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LiftedTopicJoint(TopicJoint):
-    """Its statistics are each block's expected counts. It is small, so its tables are dense."""
+    """Its statistics are each block's expected counts."""
 
     def declare(self, setting: Setting) -> dict[str, Block]:
         shape = int(setting.profile.extras["documents"]), self.k
@@ -54,29 +55,22 @@ class LiftedTopicJoint(TopicJoint):
         return Graph([Variable("words' topics", 1, self.k)], [factor], len(data))
 
     def work(self, data: Data, q: Q = EXACT_Q) -> float:
-        return self.documents * len(self.vocabulary) * (15 + self.k)
-
-    @property
-    def scratch(self) -> int:
-        return 2 * self.k
+        return len(data) * (6 + self.k / 2) + 10 * self.k * (self.documents + len(self.vocabulary))
 
     def spans(self, data: Data, rows: int) -> list[Span]:
         return super().spans(data, len(data))
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
-        topics, proportions = beliefs["topics"].mean, beliefs["proportions"].mean
+        topics = padded(beliefs["topics"].mean.mT, 0.0)
+        shares = padded(beliefs["proportions"].mean, 0.0)
 
         def step(shard: Shard) -> Local:
-            counts, copies = shard.encoded.dense, shard.encoded.copies
-            chances = np.where(counts > 0, proportions @ topics, 1)
-            bounds, ratios = (
-                np.vecdot(safe_log(chances), counts),
-                copies[:, None] * counts / chances,
-            )
-            uses = proportions * (ratios @ topics.mT)
+            slopes, bags = (np.empty_like(shares), np.zeros_like(topics)), shard.encoded
+            bounds = differentiate(shares, topics, bags.entries, *slopes)
+            uses = (shares * slopes[0])[..., : self.k] * bags.copies[:, None]
             return Local(
-                bounds @ copies,
-                lambda: {"topics": topics * (proportions.mT @ ratios), "proportions": uses},
+                bounds @ bags.copies,
+                lambda: {"topics": (topics * slopes[1]).mT[:, : self.k], "proportions": uses},
                 shared_out(bounds, shard),
                 counts=uses.sum(axis=1),
             )

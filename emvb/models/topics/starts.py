@@ -10,7 +10,7 @@ from scipy import sparse
 from emvb.arrays import Array, Rng
 from emvb.kernels.clustering import partition
 from emvb.kernels.simd import padded
-from emvb.kernels.topics import soften
+from emvb.kernels.topics.mixing import soften
 from emvb.models.topics.documents import Bags
 
 _CANDIDATES = 4
@@ -20,7 +20,7 @@ _EXTRA_DIRECTIONS, _POWER_STEPS = 10, 3
 
 def starting_topics(bags: Bags, k: int, alpha: float, eta: float, count: int, rng: Rng) -> Array:
     """(count, k, vocabulary) the most promising first."""
-    smoothing = float(np.clip(alpha, 0.02, 0.5)), float(np.clip(eta, 0.02, 0.2))
+    alpha, eta = float(np.clip(alpha, 0.02, 0.5)), float(np.clip(eta, 0.02, 0.2))
     points, weights = padded(_directions(bags, k, rng).T.copy()), padded(bags.copies, 0)
     tried = []
     for attempt in range(max(count, _CANDIDATES)):
@@ -31,11 +31,11 @@ def starting_topics(bags: Bags, k: int, alpha: float, eta: float, count: int, rn
             shares = 0.02 * shares + (labels[:, None] == np.arange(k))
         tallies = bags.matrix.T @ (shares * bags.copies[:, None])
         tallies *= rng.gamma(100, 0.01, tallies.shape)
-        tried.append((soften(tallies, *bags.entries, smoothing, _TRIAL_SWEEPS), tallies))
+        tried.append((soften(tallies, bags.entries, alpha, eta, _TRIAL_SWEEPS), tallies))
     best = [tallies for _, tallies in sorted(tried, key=lambda pair: -pair[0])[:count]]
     for tallies in best:
-        soften(tallies, *bags.entries, smoothing, _LATER_SWEEPS)
-    topics = np.array(best).mT + smoothing[1] / 2
+        soften(tallies, bags.entries, alpha, eta, _LATER_SWEEPS)
+    topics = np.array(best).mT + eta / 2
     return topics / topics.sum(axis=-1, keepdims=True)
 
 

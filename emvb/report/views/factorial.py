@@ -14,7 +14,7 @@ from emvb.inference.sweep import numerics
 from emvb.layouts import edges_of
 from emvb.models.factorial.joint import FactorialJoint
 from emvb.report.page import Block, Gallery, Plot
-from emvb.report.plots.series import MOST_STEPS
+from emvb.report.plots.series import MOST_STEPS, over_time
 from emvb.report.plots.style import LOOKS, PANEL, SOFT, WIDE, component_colours
 from emvb.report.results import Results
 from emvb.report.words import shortened
@@ -40,17 +40,6 @@ class _Opening:
             probabilities = joint.marginals(fit.predictor.centre, head)[:MOST_STEPS]
         breaks = edges[1:-1][edges[1:-1] < MOST_STEPS]
         return cls(head.cells(slice(MOST_STEPS)), probabilities, breaks)
-
-    def frame(self, axes: Axes) -> None:
-        upright = axes.get_xaxis_transform()
-        axes.vlines(self.breaks - 0.5, 0, 1, transform=upright, color=SOFT, linewidth=0.5)
-        axes.set(xlim=(-0.5, len(self.probabilities) - 0.5), xlabel="step")
-        # Fixed margins keep the time axes of stacked panels in line.
-        figure = axes.get_figure(root=True)
-        assert figure is not None
-        figure.set_layout_engine("none")
-        below, above = np.array([0.45, 0.3]) / figure.get_figheight()
-        axes.set_position((0.09, below, 0.89, 1 - below - above))
 
 
 def section(results: Results) -> Iterator[Block]:
@@ -104,7 +93,7 @@ def _series(axes: Axes, opening: _Opening, fit: Fit, column: int, signal: Array)
     lifted = (np.insert(values, opening.breaks, np.nan) for values in (time, signal))
     axes.plot(*lifted, color=LOOKS[fit.method].colour, linewidth=1, drawstyle="steps-mid")
     axes.set_ylabel(shortened(fit.columns[column], 22))
-    opening.frame(axes)
+    over_time(axes, len(opening.probabilities), opening.breaks)
 
 
 def _chains(axes: Axes, opening: _Opening) -> None:
@@ -123,7 +112,7 @@ def _chains(axes: Axes, opening: _Opening) -> None:
     axes.set_ylim(chains - 0.5, -0.5)
     if k <= 8:
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=k, borderaxespad=0, reverse=True)
-    opening.frame(axes)
+    over_time(axes, len(opening.probabilities), opening.breaks)
 
 
 def _colours(k: int) -> list[str]:

@@ -3,17 +3,18 @@
 A document's topics are then draws from a Pólya urn: after i words, of which n_j came from topic
 j, the next comes from j with probability (α + n_j) / (k α + i). Document d owns the entries
 `starts[d]:starts[d + 1]` of `tokens`, one for each word said. The other arguments and the first two
-results are those of `kernels.topics`. The third is (2, batch, documents, k): E n and E n² at the
+results are those of `mean_field`. The third is (2, batch, documents, k): E n and E n² at the
 end of each document.
 """
 
 from functools import lru_cache
 from math import comb, lgamma
+from typing import Any
 
 import numpy as np
 
 from emvb.arrays import Array, Rng
-from emvb.kernels.simd import kernel
+from emvb.kernels.simd import LANES, helper, if_greater, kernel, load, log, splat, spread, store, total
 
 # Less probable states are dropped, which keeps denormals out and the backward pass finite.
 _NEGLIGIBLE = 1e-200
@@ -115,6 +116,30 @@ def count_recursion(
     return bounds, expected, moments
 
 
+@helper
+def _redraw(labels: Any, uniforms: Any, odds: Array, word: int, alpha: float, work: Array) -> Any:
+    """A word's new topic in each lane, and its odds. `work[0]` (k, lanes) counts the topics'
+    words, and `work[1]` is left with the probabilities of the draw."""
+    k, mass, reached = odds.shape[1], splat(0.0), if_greater(labels, 0.5, 1.0, 0.0)
+    for j in range(k):
+        passed = if_greater(labels, j + 1.5, 1.0, 0.0)
+        others, reached = load(work, (0, j, 0)) - (reached - passed), passed
+        weight = (others + alpha) * spread(odds, (word, j))
+        store(work, (0, j, 0), others)
+        store(work, (1, j, 0), weight)
+        mass += weight
+    labels, chosen, reached, inverse = splat(0.0), splat(0.0), splat(1.0), 1 / mass
+    for j in range(k):
+        chance = load(work, (1, j, 0)) * inverse
+        uniforms -= chance
+        passed = if_greater(0.0, uniforms, 0.0, j < k - 1)
+        store(work, (0, j, 0), load(work, (0, j, 0)) + (reached - passed))
+        store(work, (1, j, 0), chance)
+        chosen += (reached - passed) * spread(odds, (word, j))
+        labels, reached = labels + reached, passed
+    return labels, chosen
+
+
 @kernel
 def gibbs(
     odds: Array,
@@ -129,51 +154,55 @@ def gibbs(
     """Redraw each word's topic given the others, and average the probabilities over `sweeps`.
 
     `labels` (batch, tokens) holds the chains: topics counted from 1, or 0 before the first draw.
-    In place of a bound stands the mean of ln p(words, topics), with `odds` for probabilities.
+    Each chain branches into one for each lane, of which the first is kept. The branches' uniform
+    numbers lie evenly apart, so that their errors tend to cancel. In place of a bound stands the
+    mean of ln p(words, topics), with `odds` for probabilities.
     """
     batch, _, k = odds.shape
     totals, expected = np.zeros((batch, len(copies))), np.zeros(odds.shape)
-    moments = np.zeros((2, batch, len(copies), k))
-    held, shares = np.empty(k), np.empty(k)
+    moments, longest = np.zeros((2, batch, len(copies), k)), 0
+    for d in range(len(copies)):
+        longest = max(longest, starts[d + 1] - starts[d])
+    rising, offsets = np.zeros(longest + 1), np.zeros(LANES)
+    for n in range(longest):
+        rising[n + 1] = lgamma(alpha + n + 1) - lgamma(alpha)
+    for lane in range(LANES):
+        offsets[lane] = lane / LANES
+    branches, work = np.zeros((longest, LANES)), np.zeros((2, k, LANES))
+    share = 1 / (sweeps * LANES)
     for s in range(batch):
+        own = odds[s]
         for d in range(len(copies)):
-            first, last = starts[d], starts[d + 1]
-            if first == last:
+            first, length, joint = starts[d], starts[d + 1] - starts[d], 0.0
+            if length == 0:
                 continue
             for j in range(k):
-                held[j] = alpha
-            for t in range(first, last):
-                if labels[s, t] > 0:
-                    held[int(labels[s, t]) - 1] += 1
-            joint = 0.0
+                store(work, (0, j, 0), splat(0.0))
+            for t in range(length):
+                store(branches, (t, 0), splat(labels[s, first + t]))
+                if labels[s, first + t] > 0:
+                    at = 0, int(labels[s, first + t]) - 1, 0
+                    store(work, at, load(work, at) + 1)
             for sweep in range(0 if labels[s, first] > 0 else -_BURN_IN, sweeps):
-                product = 1.0
-                for t in range(first, last):
-                    word, mass = tokens[t], 0.0
-                    if labels[s, t] > 0:
-                        held[int(labels[s, t]) - 1] -= 1
+                logs, weight = splat(0.0), copies[d] * share * (sweep >= 0)
+                for t in range(length):
+                    word, uniforms = tokens[first + t], load(offsets, (0,)) + rng.random()
+                    uniforms = if_greater(1.0, uniforms, uniforms, uniforms - 1)
+                    new, chosen = _redraw(load(branches, (t, 0)), uniforms, own, word, alpha, work)
+                    store(branches, (t, 0), new)
+                    logs += log(chosen) + 0 * load(work, (1, 0, 0))
                     for j in range(k):
-                        shares[j] = held[j] * odds[s, word, j]
-                        mass += shares[j]
-                    target, topic = rng.random() * mass, 0
-                    for j in range(k - 1):
-                        target -= shares[j]
-                        topic += target >= 0
-                    labels[s, t] = topic + 1
-                    held[topic] += 1
-                    if sweep >= 0:
-                        scale = 1 / (mass * sweeps)
-                        for j in range(k):
-                            expected[s, word, j] += copies[d] * shares[j] * scale
-                        product *= odds[s, word, topic]
-                        if product < _NEGLIGIBLE:
-                            joint, product = joint + np.log(product), 1.0
-                if sweep >= 0:
-                    joint += np.log(product)
-                    for j in range(k):
-                        joint += lgamma(held[j])
-                        moments[0, s, d, j] += (held[j] - alpha) / sweeps
-                        moments[1, s, d, j] += (held[j] - alpha) ** 2 / sweeps
-            constant = lgamma(k * alpha) - lgamma(k * alpha + last - first) - k * lgamma(alpha)
-            totals[s, d] = joint / sweeps + constant
+                        expected[s, np.uint64(word), j] += weight * total(load(work, (1, j, 0)))
+                if sweep < 0:
+                    continue
+                joint += total(logs)
+                for j in range(k):
+                    uses = load(work, (0, j, 0))
+                    moments[0, s, d, j] += share * total(uses)
+                    moments[1, s, d, j] += share * total(uses * uses)
+                    for lane in range(LANES):
+                        joint += rising[int(work[0, j, lane])]
+            for t in range(length):
+                labels[s, first + t] = branches[t, 0]
+            totals[s, d] = share * joint + lgamma(k * alpha) - lgamma(k * alpha + length)
     return totals, expected, moments

@@ -16,9 +16,8 @@ from emvb.kernels.simd import LANES, exp, helper, kernel, load, log, splat, spre
 # Stirling's series is good to rounding error from here on.
 _SHIFT = 8
 _MOST_STEPS = 500
-#: A fresh start is due after a drift of so many nats. It is tried roughly: to so many words, and
-#: without topics that together hold fewer than so many.
-_DRIFT, _TRIAL, _LEAST = 0.2, 0.1, 0.1
+#: A fresh start is due after a drift of so many nats. It is tried roughly, to so many words.
+_DRIFT, _TRIAL = 0.2, 0.1
 
 
 @helper
@@ -47,16 +46,20 @@ def _dirichlet_terms(uses: Any, alpha: float) -> Any:
     return (y - 0.5) * log_y - y + series - log(rising) - uses * (log_y + rest)
 
 
+@helper
+def count_log(counts: Any, mass: Any, ratio: Any) -> Any:
+    """counts × ln mass. The vector logarithm does not notice a mass of 0, but their ratio does."""
+    return counts * log(mass) + 0 * ratio
+
+
 @kernel
-def _climb(
-    table: Array, counts: Array, alpha: float, tol: float, least: float, work: Array, live: Array
-) -> float:
+def _climb(table: Array, counts: Array, alpha: float, tol: float, work: Array, live: Array) -> float:
     """Update q(proportions) = Dirichlet(α + n) and q(words' topics) in turn, for one document.
 
     `table` (k, words) holds its words' odds. The rows of `work` are n, which is the start and the
-    result; e = exp ψ(α + n); and for each word, count / Σ_j e_j odds_j. A topic with fewer than
-    `least` words leaves the list of those that are `live`, which saves time but may not climb.
-    Returns the part of the bound that depends on n, once a step moves less than `tol` words.
+    result; e = exp ψ(α + n); and for each word, count / Σ_j e_j odds_j. Most topics soon hold next
+    to no words. They leave the list of those that are `live`, and row 3 keeps their part of that
+    sum. Returns the part of the bound that depends on n, once a step moves less than `tol` words.
     """
     k, size, moved, steps = len(table), len(counts), np.inf, 0
     alive = k
@@ -69,16 +72,17 @@ def _climb(
             alive = k
             for j in range(k):
                 live[j] = j
+            for t in range(0, size, LANES):
+                store(work, (3, t), splat(0.0))
         bound = splat(0.0)
         for t in range(0, size, LANES):
-            mass = splat(0.0)
+            mass = load(work, (3, t))
             for i in range(alive):
                 mass += spread(work, (1, live[i])) * load(table, (live[i], t))
             ratio = load(counts, (t,)) / mass
             store(work, (2, t), ratio)
             if is_last:
-                # The vector logarithm does not notice a mass of 0, but the ratio does.
-                bound += load(counts, (t,)) * log(mass) + 0 * ratio
+                bound += count_log(load(counts, (t,)), mass, ratio)
         if is_last:
             for j in range(0, k, LANES):
                 terms = _dirichlet_terms(load(work, (0, j)), alpha)
@@ -90,15 +94,20 @@ def _climb(
             for t in range(0, size, LANES):
                 share += load(work, (2, t)) * load(table, (j, t))
             uses = work[1, j] * total(share)
+            if k * max(uses, work[0, j]) < tol:
+                for t in range(0, size, LANES):
+                    idle = load(work, (3, t)) + spread(work, (1, j)) * load(table, (j, t))
+                    store(work, (3, t), idle)
+            else:
+                live[kept] = j
+                kept += 1
             moved += abs(uses - work[0, j])
-            stays = not uses < least
-            work[0, j], live[kept] = uses * stays, j
-            kept += stays
+            work[0, j] = uses
         alive = kept
 
 
 @kernel
-def mean_field(
+def infer(
     odds: Array,
     starts: Array,
     words: Array,
@@ -122,7 +131,7 @@ def mean_field(
         widest = max(widest, starts[d + 1] - starts[d])
     widest += -widest % LANES
     table, weights = np.empty((k, widest)), np.empty(widest)
-    works, live = np.zeros((2, 3, widest)), np.empty(k, dtype=np.uint64)
+    works, live = np.zeros((2, 4, widest)), np.empty(k, dtype=np.uint64)
     bounds, expected = np.zeros((batch, documents)), np.empty(odds.shape)
     slopes = np.zeros((vocabulary, k + -k % LANES))
     for s in range(batch):
@@ -142,11 +151,11 @@ def mean_field(
                 known += memory[s, d, j]
             bound, best, own = np.nan, 0, weights[:size]
             if known > 0:
-                bound = _climb(table, own, alpha, tols[s], 0.0, works[0], live)
+                bound = _climb(table, own, alpha, tols[s], works[0], live)
             if not abs(bound - memory[s, d, k]) < _DRIFT:
-                other = _climb(table, own, alpha, _TRIAL, _LEAST / k, works[1], live)
+                other = _climb(table, own, alpha, _TRIAL, works[1], live)
                 if other > bound or math.isnan(bound):
-                    other = _climb(table, own, alpha, tols[s], 0.0, works[1], live)
+                    other = _climb(table, own, alpha, tols[s], works[1], live)
                     if other > bound or math.isnan(bound):
                         bound, best = other, 1
                 memory[s, d, k] = bound
@@ -162,57 +171,3 @@ def mean_field(
             for j in range(k):
                 expected[s, word, j], slopes[word, j] = odds[s, word, j] * slopes[word, j], 0.0
     return bounds, expected
-
-
-@kernel
-def soften(
-    tallies: Array,
-    starts: Array,
-    words: Array,
-    counts: Array,
-    copies: Array,
-    smoothing: tuple[float, float],
-    sweeps: int,
-) -> float:
-    """Improve a start, `tallies` (vocabulary, k) of words by topic, in place.
-
-    These are the mean-field updates with means in place of exp E ln, and `smoothing` (α, η) as
-    the concentrations. They climb no bound, but nor do they lock a rare word or topic out.
-    Returns ln p(words | proportions, topics) in the last sweep.
-    """
-    vocabulary, k = tallies.shape
-    width = k + -k % LANES
-    topics, slopes = np.zeros((vocabulary, width)), np.zeros((vocabulary, width))
-    shares, pull, sizes = np.full((len(copies), width), 1 / k), np.zeros(width), np.empty(k)
-    fit = 0.0
-    for sweep in range(sweeps):
-        for j in range(k):
-            sizes[j] = vocabulary * smoothing[1]
-        for word in range(vocabulary):
-            for j in range(k):
-                sizes[j] += tallies[word, j]
-        for word in range(vocabulary):
-            for j in range(k):
-                topics[word, j], slopes[word, j] = (tallies[word, j] + smoothing[1]) / sizes[j], 0.0
-        for d in range(len(copies)):
-            for t in range(starts[d], starts[d + 1]):
-                word, mass = words[t], splat(0.0)
-                for j in range(0, width, LANES):
-                    mass += load(shares, (d, j)) * load(topics, (word, j))
-                ratio = counts[t] / total(mass)
-                if sweep == sweeps - 1:
-                    fit += copies[d] * counts[t] * math.log(total(mass))
-                for j in range(0, width, LANES):
-                    store(pull, (j,), load(pull, (j,)) + ratio * load(topics, (word, j)))
-                    slope = copies[d] * ratio * load(shares, (d, j))
-                    store(slopes, (word, j), load(slopes, (word, j)) + slope)
-            length = 0.0
-            for j in range(k):
-                shares[d, j], pull[j] = smoothing[0] + shares[d, j] * pull[j], 0.0
-                length += shares[d, j]
-            for j in range(k):
-                shares[d, j] /= length
-        for word in range(vocabulary):
-            for j in range(k):
-                tallies[word, j] = topics[word, j] * slopes[word, j]
-    return fit
