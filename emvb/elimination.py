@@ -96,20 +96,20 @@ def _scopes(graph: Graph, factor: Factor) -> Array:
 
 
 def _of_each(graph: Graph, values: list[float]) -> Array:
-    return np.repeat(values, [variable.copies for variable in graph.variables])
+    """A value for each kind of variable, repeated for each of its copies."""
+    return np.array(values).repeat([variable.copies for variable in graph.variables])
 
 
 def _widest(graph: Graph) -> tuple[Factor, int]:
     """The factor that touches the most variables, and their number."""
-    widths = [sum(np.shape(links)[1] for links in f.links.values()) for f in graph.factors]
-    return graph.factors[int(np.argmax(widths))], max(widths)
+    factor = max(graph.factors, key=lambda each: each.width)
+    return factor, factor.width
 
 
 def tables_formed(graph: Graph) -> list[list[int]]:
     """The variables of each table that is formed, in the declared order or by fewest neighbours."""
     size = sum(variable.copies for variable in graph.variables)
-    scopes = [_scopes(graph, factor) for factor in graph.factors]
-    joining = [row for scope in scopes if scope.shape[1] > 1 for row in scope.tolist()]
+    joining = [row for f in graph.factors if f.width > 1 for row in _scopes(graph, f).tolist()]
 
     def tables(greedy: bool) -> list[list[int]]:
         near: list[set[int]] = [set() for _ in range(size)]
@@ -139,21 +139,22 @@ def tables_formed(graph: Graph) -> list[list[int]]:
 
 
 def _by_sums(graph: Graph) -> Route:
-    """Discrete variables, summed out one at a time."""
-    powers = _of_each(graph, [math.log10(variable.states) for variable in graph.variables])
+    """Discrete variables, summed out one at a time. Sizes are kept as powers of ten."""
+    powers = _of_each(graph, [math.log10(v.states) for v in graph.variables]).tolist()
     (factor, width), names = _widest(graph), _names(graph)
     k, count = max(v.states for v in graph.variables), f"{len(powers) * graph.scale:,.0f}"
     if 1 < width <= _WIDEST:
         tables = tables_formed(graph)
-        sums, largest = [powers[table].sum() for table in tables], max(map(len, tables))
+        sums, largest = [sum(powers[v] for v in table) for table in tables], max(map(len, tables))
     else:
-        sums, largest = list(powers[:1] + math.log10(len(powers))), width
+        sums, largest = [powers[0] + math.log10(len(powers))], width
     for own in graph.factors:
-        if (scopes := _scopes(graph, own)).size and own.cost:
-            sums.append(powers[scopes[0]].sum() + math.log10(len(scopes) * own.cost))
+        if own.width and own.copies and own.cost:
+            entries = sum(powers[v] for v in _scopes(graph, own)[0])
+            sums.append(entries + math.log10(own.copies * own.cost))
     cost = _log10_sum(sums) + math.log10(graph.scale)
     if largest <= 1:
-        reason = f"given θ, no factor links two {names}, so each needs a sum over {k} value(s)"
+        reason = f"given θ, no factor links two {names}, so each is summed out on its own"
         return Route(ENUMERATION, cost, f"{count} × {k}", reason, linear=True)
     formula = f"{count} × {k}^{largest}" if width <= _WIDEST else f"{k}^{largest:,}"
     if largest == 2:
@@ -180,7 +181,7 @@ class _Pieces(NamedTuple):
 def _pieces(graph: Graph) -> _Pieces:
     sizes = _of_each(graph, [0 if v.states else v.dimension for v in graph.variables])
     part = np.arange(len(sizes))
-    if wide := [s for f in graph.factors if (s := _scopes(graph, f)).shape[1] > 1 and len(s)]:
+    if wide := [_scopes(graph, f) for f in graph.factors if f.width > 1 and f.copies]:
         from scipy.sparse import coo_array, csgraph
 
         ends = np.hstack([[s[:, :-1].ravel(), s[:, 1:].ravel()] for s in wide])
@@ -193,7 +194,7 @@ def _gaussian(graph: Graph) -> Route:
     """Cholesky factors of blocks: along a chain, or with the commonest variable going first."""
     sizes, names = _of_each(graph, [v.dimension for v in graph.variables]), _names(graph)
     chained = any(np.shape(links)[1] > 1 for f in graph.factors for links in f.links.values())
-    forming = sum(len(_scopes(graph, factor)) * factor.cost for factor in graph.factors)
+    forming = sum(factor.copies * factor.cost for factor in graph.factors)
     reason = f"given θ, every factor is Gaussian in the {names}, and so is their posterior"
     if chained and _widest(graph)[1] <= _WIDEST:
         blocks = np.array([sizes[table].sum() for table in tables_formed(graph)], dtype=float)
@@ -219,8 +220,9 @@ def _by_quadrature(graph: Graph) -> Route:
     grids = pieces.dimensions * math.log10(NODES) + np.bincount(pieces.of, listed)
     each = np.ones(len(grids))
     for factor in graph.factors:
-        if (scopes := _scopes(graph, factor)).size:
-            each += factor.cost * np.bincount(pieces.of[scopes[:, 0]], minlength=len(grids))
+        if factor.width and factor.copies:
+            parts_touched = pieces.of[_scopes(graph, factor)[:, 0]]
+            each += factor.cost * np.bincount(parts_touched, minlength=len(grids))
     cost = _log10_sum(grids + np.log10(each * graph.scale))
     size, parts = int(pieces.dimensions.max()), f"{len(grids) * graph.scale:,.0f}"
     awkward = [factor for factor in graph.factors if factor.form is not Form.GAUSSIAN]

@@ -48,6 +48,16 @@ class Factor(NamedTuple):
     form: Form = Form.GENERAL
     cost: float = 1.0
 
+    @property
+    def copies(self) -> int:
+        """How many factors there are. One that touches no variable counts once."""
+        return min(map(len, self.links.values()), default=1)
+
+    @property
+    def width(self) -> int:
+        """How many variables each one touches."""
+        return sum(np.shape(indices)[1] for indices in self.links.values())
+
 
 class Graph(NamedTuple):
     """Number the variables in a good order of elimination, such as that of time.

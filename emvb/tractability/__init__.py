@@ -18,7 +18,7 @@ _CALL = 4e5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Tractability:
     """Whether a distribution has an affordable exact route.
 
     The cost is the cheapest route's, and `seconds` estimates one pass along it on one core.
@@ -32,7 +32,7 @@ class Verdict:
     seconds: float
 
     @classmethod
-    def of(cls, routes: list[Route]) -> "Verdict":
+    def of(cls, routes: list[Route]) -> "Tractability":
         route = routes[0]
         power, tractable, cost = route.log10_operations, route.affordable, route.cost
         seconds = 1e-9 * (_CALL + route.operations)
@@ -44,7 +44,8 @@ class Verdict:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """
+    """The result of `explain`.
+
     Attributes:
         latent: The verdict on p(z | x; θ), which EM needs.
         posterior: The verdict on p(z, θ | x), which a Bayesian needs.
@@ -57,8 +58,8 @@ class Explanation:
     model: str
     n: float
     columns: tuple[str, ...]
-    latent: Verdict
-    posterior: Verdict
+    latent: Tractability
+    posterior: Tractability
     recommended: list[str]
     advice: str
     unavailable: dict[str, str]
@@ -93,7 +94,9 @@ def explain(model: Model | Spec, data: Any = None, **roles: Any) -> Explanation:
 
 
 def explain_problem(problem: Problem) -> Explanation:
-    latent, posterior = map(Verdict.of, ([problem.route], posterior_routes(_in_memory(problem))))
+    latent, posterior = map(
+        Tractability.of, ([problem.route], posterior_routes(_in_memory(problem)))
+    )
     objections = {name: objection(method, problem) for name, method in METHODS.items()}
     unavailable = {name: why for name, why in objections.items() if why}
     if problem.model.only_method:
@@ -124,15 +127,14 @@ def _in_memory(problem: Problem) -> Problem:
     return problem.with_data(replace(rows, weights=rows.frequencies() * problem.data.n / rows.n))
 
 
-def _advice(latent: Verdict, posterior: Verdict, unavailable: dict[str, str]) -> str:
+def _advice(latent: Tractability, posterior: Tractability, unavailable: dict[str, str]) -> str:
     if not latent.tractable:
-        drawn = "mcem still aims at the maximum of the likelihood, and " * (
-            "mcem" not in unavailable
-        )
-        return (
-            f"The E-step has to be approximated: {drawn}vem and vb climb a lower bound, which is "
-            "faster but biases the estimates."
-        )
+        advice = "The E-step has to be approximated."
+        if "mcem" not in unavailable:
+            advice += " mcem still aims at the maximum of the likelihood."
+        if bounds := [name for name in ("vem", "vb") if name not in unavailable]:
+            advice += f" Climbing a lower bound ({', '.join(bounds)}) is fast, but biased."
+        return advice
     point = "The E-step is exact, so EM gives a point estimate with no approximation."
     if posterior.tractable:
         return f"{point} The evidence is exact too, so any approximate posterior can be measured."

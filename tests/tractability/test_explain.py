@@ -60,3 +60,13 @@ def test_costs_grow_linearly_for_the_labels_and_exponentially_for_the_posterior(
     assert many.latent.log10_operations - few.latent.log10_operations == pytest.approx(np.log10(2))
     gap = many.posterior.log10_operations - few.posterior.log10_operations
     assert 10**gap == pytest.approx(2**25, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fixed", "linked"),
+    [({"rates": 9}, True), ({"transitions": 0.2}, True), ({"transitions": 0.2, "rates": 9}, False)],
+)
+def test_only_a_block_that_every_row_shares_links_all_the_labels(fixed, linked):
+    reason = emvb.explain(HMM(Poisson(), 5, fixed=fixed), COUNTS[:5]).posterior.reason
+    assert "integrating out" in reason
+    assert ("every label to every other" in reason) is linked
