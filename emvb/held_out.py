@@ -31,6 +31,8 @@ MOST_ROWS = 50_000
 MOST_FOLDS = 1000
 #: A smaller difference in total is within the Monte Carlo error of a posterior predictive.
 NEGLIGIBLE_NATS = 1.0
+#: With enough rows any difference is significant, but a density 0.1% higher is of no use.
+NEGLIGIBLE_EACH = 1e-3
 #: A predictive density does not notice the last tenths of a nat in ADVI's ELBO.
 _ROUGH_ADVI = 0.3
 #: A predictive density averages 500 draws, so a fold has no use for a longer run of NUTS.
@@ -54,7 +56,8 @@ class Total:
     @property
     def is_clear(self) -> bool:
         """For a difference: whether it is neither noise nor negligible."""
-        return abs(self.value) > self.margin and abs(self.value) > NEGLIGIBLE_NATS
+        negligible = max(NEGLIGIBLE_NATS, NEGLIGIBLE_EACH * self.n)
+        return abs(self.value) > self.margin and abs(self.value) > negligible
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,9 +202,8 @@ def _fold_options(options: Options, method: str) -> Options:
     if method == "nuts" and options.draws > _SHORT_NUTS["draws"]:
         options = replace(options, **_SHORT_NUTS)
     if METHODS[method].role is None or method == "mcem":
-        options = replace(
-            options, tol=max(options.tol or 0.0, _ROUGH_ADVI), budget=options.budget / 8
-        )
+        rough = max(options.tol or 0.0, _ROUGH_ADVI)
+        options = replace(options, tol=rough, budget=options.budget / 8)
     return replace(options.suiting(METHODS[method]), trace=False, verify=False)
 
 

@@ -6,13 +6,13 @@ from scipy.optimize import minimize
 from emvb.arrays import Array, Rng
 from emvb.bounds.posteriors import Conjugate, Transformed, log_joint
 from emvb.bounds.relabelling import log_symmetrised
-from emvb.bounds.rungs import APPROXIMATION, Rung, mean_and_error
+from emvb.bounds.rungs import APPROXIMATION, Nats, Rung
 from emvb.fitting import Options, solve
 from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
 from emvb.kernels.linalg import invert
-from emvb.methods import METHODS, objection
+from emvb.methods import METHODS, MOST_COORDINATES, objection
 from emvb.models.labels import LabelJoint
 from emvb.priors import Role
 from emvb.priors.block import off_the_edge
@@ -29,7 +29,7 @@ def approximations(problem: Problem, seed: int | None, em: Fit | None = None) ->
     if not problem.summable:
         return []
     if (em := em or _usable(problem, "em", options)) and em.usable and em.bic is not None:
-        rungs.append(Rung("BIC", -em.bic / 2, 0.0, APPROXIMATION))
+        rungs.append(Rung(-em.bic / 2, 0.0, "BIC", APPROXIMATION))
     if mode := _usable(problem, "map", options):
         rungs += _laplace(problem.density(), mode, options.rng())
         if isinstance(joint := problem.joint(), LabelJoint) and joint.is_conjugate(problem.data):
@@ -49,16 +49,18 @@ def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     """A Gaussian at the mode in free coordinates, counted once for each distinct relabelling."""
     if density.joint.redundant or not density.size:
         return []
-    if (4 * density.size + 50) * density.sweep.work > _LAPLACE_WORK or density.size > 1000:
+    if (
+        4 * density.size + 50
+    ) * density.sweep.work > _LAPLACE_WORK or density.size > MOST_COORDINATES:
         return []
     # The Jacobian keeps this mode off the edges, where MAP's own may lie.
     rough = laplace(density, density.coordinates(off_the_edge(density.blocks, mode.beliefs))[0])
 
     def loss(step: Array) -> tuple[float, Array]:
         value, slope = density.value_and_gradient((rough.mean + rough.root @ step)[None])
-        return (
-            (-value[0], -slope[0] @ rough.root) if np.isfinite(slope).all() else (1e300, 0 * step)
-        )
+        if not np.isfinite(slope).all():
+            return 1e300, 0 * step
+        return -value[0], -slope[0] @ rough.root
 
     found = minimize(
         loss, np.zeros(density.size), jac=True, method="L-BFGS-B", options={"ftol": 1e-13}
@@ -70,10 +72,9 @@ def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     gaussian = GaussianQ(centre, rough.root @ np.linalg.cholesky(covariance))
     q = Transformed(density, gaussian)
     points = q.sample(512, rng)
-    copies, error = mean_and_error(q.log_density(points) - log_symmetrised(q, density, points, rng))
-    value = -found.fun - gaussian.log_density(centre[None])[0] + copies
-    value += density.joint.log_copies
-    return [Rung("Laplace, with symmetry", float(value), error, APPROXIMATION)]
+    copies = Nats.mean(q.log_density(points) - log_symmetrised(q, density, points, rng))
+    value = -found.fun - gaussian.log_density(centre[None])[0] + density.joint.log_copies
+    return [(Nats(float(value), 0.0) + copies).rung("Laplace, with symmetry", APPROXIMATION)]
 
 
 def _cheeseman_stutz(problem: Problem, mode: Fit) -> Rung:
@@ -87,4 +88,4 @@ def _cheeseman_stutz(problem: Problem, mode: Fit) -> Rung:
     statistics = Ascent(density.sweep).e_step(point).statistics
     completed = Conjugate(density, problem.joint(Role.POSTERIOR).update(statistics, point))
     value = log_joint(density, point) - completed.log_density(point)
-    return Rung("Cheeseman–Stutz", float(value[0]), 0.0, APPROXIMATION)
+    return Rung(float(value[0]), 0.0, "Cheeseman–Stutz", APPROXIMATION)

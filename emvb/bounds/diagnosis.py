@@ -10,15 +10,15 @@ import numpy as np
 from emvb.arrays import Rng
 from emvb.bounds import asymptotic, posteriors
 from emvb.bounds.marginal import Evidence, estimate
+from emvb.bounds.marginal.symmetry import log_relabellings
 from emvb.bounds.posteriors import Approximation
-from emvb.bounds.relabelling import is_listed, log_relabellings
+from emvb.bounds.relabelling import is_listed
 from emvb.bounds.rungs import (
     LOWER,
     Nats,
     Rung,
     Weights,
     lower_bounds,
-    mean_and_error,
     upper_estimates,
 )
 from emvb.bounds.trust import Trust, assess
@@ -132,9 +132,8 @@ def diagnose(
         evidence = evidence_for(fit, seed=seed, sensitivity=False)
     if nuts is True:
         nuts = solve(problem, "nuts", options)
-    if nuts and (
-        nuts.method != "nuts" or nuts.n != fit.n or nuts.model not in (fit.model, problem.model)
-    ):
+    models = fit.model, problem.model
+    if nuts and (nuts.method != "nuts" or nuts.n != fit.n or nuts.model not in models):
         raise InputError("`nuts` must be a NUTS fit of the same model and data")
     with numerics():
         extra = asymptotic.approximations(problem, seed)
@@ -185,10 +184,9 @@ def ladder(
         raise InputError(f"q cannot cover point blocks: fix {', '.join(points)}, or make it random")
     if reason := objection(METHODS["advi"], problem):
         raise InputError(reason)
-    truth = (
-        estimate(problem, seed=seed, sensitivity=False) if evidence is True else evidence or None
-    )
-    _require_own(truth, problem, EVIDENCE)
+    if evidence is True:
+        evidence = estimate(problem, seed=seed, sensitivity=False)
+    _require_own(truth := evidence or None, problem, EVIDENCE)
     with numerics():
         density, extra = problem.density(), asymptotic.approximations(problem, seed)
         own, rng = posteriors.Supplied(density, q), Options(seed=seed).rng()
@@ -196,11 +194,9 @@ def ladder(
 
 
 def _require_own(evidence: Evidence | None, problem: Problem | None, target: str) -> None:
-    if (
-        evidence
-        and problem
-        and (evidence.target, evidence.subject) != (target, problem.fingerprint)
-    ):
+    if not (evidence and problem):
+        return
+    if (evidence.target, evidence.subject) != (target, problem.fingerprint):
         raise InputError(f"the evidence must be {target} for the same model, prior and data")
 
 
@@ -217,20 +213,17 @@ def _climb(
 ) -> Diagnosis:
     """The ladder and the gap. Unless q is `factorised` over z, its ELBO has z summed out."""
     weights, classes = Weights.draw(q, density, rng), density.joint.classes
-    summed = Nats(*mean_and_error(weights.plain)) if factorised or elbo is None else elbo
+    summed = Nats.mean(weights.plain) if factorised or elbo is None else elbo
     elbo = elbo or summed
-    symmetry = Nats(*mean_and_error(np.nan_to_num(weights.symmetric - weights.plain)))
-    factorisation = Nats(summed.value - elbo.value, summed.se if factorised else 0.0)
+    symmetry = Nats.mean(np.nan_to_num(weights.symmetric - weights.plain))
+    factorisation = summed - elbo if factorised else Nats(0.0, 0.0)
 
-    rungs = [Rung("ELBO", elbo.value, elbo.se, LOWER)]
+    elbos = {"ELBO": elbo, "ELBO with symmetry": elbo + symmetry}
     if factorised:
-        rungs.append(Rung("z summed out", summed.value, summed.se, LOWER))
-    rungs.append(Rung("ELBO with symmetry", *_sum(elbo, symmetry), LOWER))
-    if factorised:
-        both = mean_and_error(weights.symmetric)
-        rungs.append(Rung("z summed out, with symmetry", *both, LOWER))
-    best = Nats(rungs[-1].value, rungs[-1].se)
-    rungs += lower_bounds(weights)
+        elbos["z summed out"] = summed
+        elbos["z summed out, with symmetry"] = Nats.mean(weights.symmetric)
+    *_, tightest = elbos.values()
+    rungs = [*(value.rung(name, LOWER) for name, value in elbos.items()), *lower_bounds(weights)]
 
     total = shape = None
     if evidence and evidence.reliable:
@@ -239,7 +232,7 @@ def _climb(
             note = f"the estimate is below a lower bound ({beaten[0]}, from {method})"
             evidence = replace(evidence, reliable=False, notes=(note, *evidence.notes))
         else:
-            total, shape = (Nats(*_sum(truth, replace(b, value=-b.value))) for b in (elbo, best))
+            total, shape = truth - elbo, truth - tightest
     draws = evidence.draws if evidence and evidence.reliable else None
     if draws and (draws.coordinates.shape[1] != density.size or density.joint.log_copies):
         draws = None
@@ -247,10 +240,6 @@ def _climb(
     most = log_relabellings(classes) + density.joint.log_copies * (not density.joint.redundant)
     gap = Gap(factorisation, symmetry, shape, total, most, is_listed(classes))
     return Diagnosis(method, target, tuple(rungs), gap, weights.pareto_k, evidence)
-
-
-def _sum(left: Nats, right: Nats) -> tuple[float, float]:
-    return left.value + right.value, math.hypot(left.se, right.se)
 
 
 def _exceeds(rung: Rung, truth: Nats) -> bool:

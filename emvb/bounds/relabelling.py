@@ -5,13 +5,12 @@ the components are distinct; empty or overlapping ones are worth less, down to n
 """
 
 import math
-from itertools import permutations, product
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
 from emvb.arrays import Array, Rng
-from emvb.bounds.marginal.symmetry import component_traits
+from emvb.bounds.marginal.symmetry import component_traits, every_order, log_relabellings
 from emvb.bounds.posteriors import Approximation
 from emvb.inference.density import Density
 from emvb.priors import Beliefs
@@ -22,12 +21,15 @@ MOST_LISTED = 120
 _SAMPLED = 32
 
 
-def log_relabellings(classes: list[Array]) -> float:
-    return sum(math.lgamma(len(members) + 1) for members in classes)
-
-
 def is_listed(classes: list[Array]) -> bool:
     return log_relabellings(classes) < math.log(MOST_LISTED + 0.5)
+
+
+def symmetrising_work(density: Density) -> float:
+    """Roughly the nanoseconds that `log_symmetrised` takes for each point."""
+    classes = density.joint.classes
+    terms = math.exp(log_relabellings(classes)) if is_listed(classes) else _SAMPLED
+    return terms * density.size * (100 + density.size / 20)
 
 
 def log_symmetrised(
@@ -45,7 +47,7 @@ def log_symmetrised(
         return np.nan_to_num(heights, nan=-np.inf, neginf=-np.inf)
 
     if is_listed(classes):
-        terms = [relabelled(np.tile(order, (count, 1))) for order in _every_order(classes)]
+        terms = [relabelled(np.tile(order, (count, 1))) for order in every_order(classes)]
         return logsumexp(terms, axis=0) - math.log(len(terms))
     affinity, turn = _affinities(q, density, points, rng)
     terms = []
@@ -65,11 +67,6 @@ def log_other_copies(density: Density, points: Beliefs) -> float:
         return 0.0
     folded = density.locate(joint.nearest(points, density.points(u.mean(axis=0)[None])))
     return joint.log_copies * (np.isclose(folded, u, 1e-6, 1e-6).all(axis=1).mean() > 0.999)
-
-
-def _every_order(classes: list[Array]) -> list[Array]:
-    places = np.argsort(np.concatenate(classes))
-    return [np.concatenate(choice)[places] for choice in product(*map(permutations, classes))]
 
 
 def _affinities(

@@ -1,5 +1,6 @@
 """The ladder: bounds on ln p(x), and estimates of it, from the weights w = p(x, θ) / q(θ)."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from scipy.special import logsumexp, softmax
 from emvb.arrays import Array, Rng
 from emvb.bounds.marginal import Draws
 from emvb.bounds.posteriors import Approximation, log_joint
-from emvb.bounds.relabelling import log_other_copies, log_symmetrised
+from emvb.bounds.relabelling import log_other_copies, log_symmetrised, symmetrising_work
 from emvb.inference.density import Density
 
 LOWER, ESTIMATE, APPROXIMATION = "lower bound", "estimate", "approximation"
@@ -25,17 +26,31 @@ _TEMPERATURES = np.linspace(0, 1, 9) ** 2
 
 @dataclass(frozen=True)
 class Nats:
+    """A figure and its Monte Carlo error. Sums and differences take the errors as independent."""
+
     value: float
     se: float
+
+    @classmethod
+    def mean(cls, values: Array) -> "Nats":
+        """Of independent values."""
+        return cls(float(values.mean()), float(values.std(ddof=1) / np.sqrt(values.size)))
+
+    def __add__(self, other: "Nats") -> "Nats":
+        return Nats(self.value + other.value, math.hypot(self.se, other.se))
+
+    def __sub__(self, other: "Nats") -> "Nats":
+        return self + Nats(-other.value, other.se)
+
+    def rung(self, name: str, kind: str) -> "Rung":
+        return Rung(self.value, self.se, name, kind)
 
 
 @dataclass(frozen=True)
-class Rung:
-    """A figure in nats with its Monte Carlo error, and how it stands to ln p(x)."""
+class Rung(Nats):
+    """A figure on the ladder, and how it stands to ln p(x)."""
 
     name: str
-    value: float
-    se: float
     kind: str
 
 
@@ -48,7 +63,8 @@ class Weights:
 
     @classmethod
     def draw(cls, q: Approximation, density: Density, rng: Rng) -> "Weights":
-        each = int(np.clip(_WORK / _BATCHES / density.work, _FEWEST_EACH, _MOST_EACH))
+        work = density.work + symmetrising_work(density)
+        each = int(np.clip(_WORK / _BATCHES / work, _FEWEST_EACH, _MOST_EACH))
         points = q.sample(_BATCHES * each, rng)
         joint = np.nan_to_num(log_joint(density, points), nan=-np.inf, neginf=-np.inf)
         averaged = log_symmetrised(q, density, points, rng) - log_other_copies(density, points)
@@ -68,11 +84,6 @@ class Weights:
             return -np.inf
         # psislw expects log-likelihoods, which it negates to make log ratios.
         return float(array_stats.psislw(-logs)[1])
-
-
-def mean_and_error(values: Array) -> tuple[float, float]:
-    """Of independent values."""
-    return float(values.mean()), float(values.std(ddof=1) / np.sqrt(values.size))
 
 
 def _power_mean(logs: Array, power: float) -> Array:
@@ -95,7 +106,7 @@ def lower_bounds(weights: Weights) -> Iterator[Rung]:
         f"importance-weighted, {each} draws": lambda logs: _power_mean(logs, 1),
     }
     for name, recipe in recipes.items():
-        yield Rung(name, *mean_and_error(recipe(weights.symmetric)), LOWER)
+        yield Nats.mean(recipe(weights.symmetric)).rung(name, LOWER)
 
 
 def upper_estimates(
@@ -104,18 +115,18 @@ def upper_estimates(
     """EUBO and CUBO. Both are upper bounds, but their estimates can fall below ln p(x)."""
     logs = weights.symmetric
     if posterior is None:
-        yield Rung("EUBO", *_jackknife(lambda w: softmax(w) @ np.nan_to_num(w), logs), ESTIMATE)
+        yield _jackknife(lambda w: softmax(w) @ np.nan_to_num(w), logs).rung("EUBO", ESTIMATE)
     else:
         chosen = rng.choice(len(posterior.weights), min(logs.size, 1024), p=posterior.weights)
         distinct, repeats = np.unique(chosen, return_counts=True)
         points, shares = density.points(posterior.coordinates[distinct]), repeats / len(chosen)
         ratios = log_joint(density, points) - log_symmetrised(q, density, points, rng, from_q=False)
         value = float(shares @ ratios)
-        yield Rung("EUBO", value, float(np.linalg.norm(shares * (ratios - value))), ESTIMATE)
-    yield Rung("CUBO", *_jackknife(lambda w: _power_mean(w, 2), logs), ESTIMATE)
+        yield Rung(value, float(np.linalg.norm(shares * (ratios - value))), "EUBO", ESTIMATE)
+    yield _jackknife(lambda w: _power_mean(w, 2), logs).rung("CUBO", ESTIMATE)
 
 
-def _jackknife(statistic: Callable[[Array], Array], batches: Array) -> tuple[float, float]:
+def _jackknife(statistic: Callable[[Array], Array], batches: Array) -> Nats:
     """A statistic of all the draws, and its error from leaving out each batch in turn."""
     others = np.array([statistic(np.delete(batches, i, 0).ravel()) for i in range(len(batches))])
-    return float(statistic(batches.ravel())), float(others.std() * np.sqrt(len(batches) - 1))
+    return Nats(float(statistic(batches.ravel())), float(others.std() * np.sqrt(len(batches) - 1)))

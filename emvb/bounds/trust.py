@@ -9,6 +9,7 @@ import numpy as np
 from emvb.arrays import Parameters, Rng
 from emvb.bounds import response
 from emvb.bounds.rungs import Nats
+from emvb.inference.loop import CONVERGED
 from emvb.inference.relabel import Matcher
 from emvb.methods import MOST_COORDINATES
 from emvb.priors import Role
@@ -39,17 +40,15 @@ def narrowest(fit: Fit, own: Parameters | None, reference: Parameters | None) ->
     ratios = {
         name: float(own[block][index] / reference[block][index])
         for name, block, index in places(fit.joint)
-        if block in own
-        and block in reference
-        and own[block][index] > 0
-        and reference[block][index] > 0
+        if all(block in sds and sds[block][index] > 0 for sds in (own, reference))
     }
     return Narrowest(name := min(ratios, key=ratios.__getitem__), ratios[name]) if ratios else None
 
 
 @dataclass(frozen=True, eq=False)
 class Trust:
-    """
+    """The checks on one variational posterior, and what follows from them.
+
     Attributes:
         points: Blocks that the method, not the user, keeps as points.
         has_nuts: Whether NUTS can fit the model.
@@ -78,68 +77,60 @@ class Trust:
     shape_se: float | None
 
     @property
-    def _too_narrow(self) -> Narrowest | None:
+    def too_narrow(self) -> bool:
         found = self.against_nuts or self.against_response
-        return found if found and found.ratio < NARROW else None
-
-    @property
-    def _misshapen(self) -> bool:
-        return self.shape is not None and self.shape - 2 * (self.shape_se or 0) > MISSHAPEN
+        return found is not None and found.ratio < NARROW
 
     @property
     def _shifted(self) -> bool:
         return self.largest_shift is not None and self.largest_shift > SHIFTED
 
-    @property
-    def _unchecked(self) -> bool:
-        return self.against_nuts is None and self.against_response is None
+    def _checks(self) -> Iterator[tuple[bool, str]]:
+        """Whether each check is passed, and its outcome in a sentence."""
+        if self.points:
+            held = ", ".join(self.points)
+            yield False, f"It holds {held} at a point, so its sds leave out that uncertainty."
+        source = "NUTS's" if self.against_nuts else "that corrected by linear response"
+        if not (found := self.against_nuts or self.against_response):
+            yield False, "Its sds could not be checked by linear response."
+        elif self.too_narrow:
+            yield False, f"Its sd for {found.parameter} is only {found.ratio:.0%} of {source}."
+        else:
+            yield True, f"No sd is below {min(found.ratio, 1):.0%} of {source}."
+        if self._shifted:
+            yield False, f"Its means are up to {self.largest_shift:.1f} sds from NUTS's."
+        if self.shape is None:
+            yield True, "Without a reliable evidence, a missed mode cannot be ruled out."
+        else:
+            slight = self.shape - 2 * (self.shape_se or 0) <= MISSHAPEN
+            yield slight, f"Its shape and any missed modes cost {max(self.shape, 0):.2f} nats."
+        if self.pareto_k > HEAVY_TAIL:
+            # A heavy tail does not count if the gap shows directly that q is close.
+            close = self.shape is not None and self.shape <= MISSHAPEN / 2
+            yield close, f"Its tails are too light to reweight: Pareto k is {self.pareto_k:.2f}."
+        elif math.isfinite(self.pareto_k):
+            yield True, f"Pareto k is {self.pareto_k:.2f}."
 
     @property
-    def _heavy(self) -> bool:
-        """A heavy tail counts unless the gap shows directly that q is close."""
-        return self.pareto_k > HEAVY_TAIL and (self.shape is None or self.shape > MISSHAPEN / 2)
+    def doubts(self) -> list[str]:
+        """The checks that are failed."""
+        return [outcome for passed, outcome in self._checks() if not passed]
 
     @property
     def trusted(self) -> bool:
-        doubts = self._too_narrow, self._misshapen, self._shifted, self._heavy, self._unchecked
-        return not (self.points or any(doubts))
+        return not self.doubts
+
+    @property
+    def conclusion(self) -> str:
+        return (
+            f"{self.method}'s posterior {'can' if self.trusted else 'should not'} be used as it is."
+        )
 
     @property
     def verdict(self) -> str:
-        """What holds, and what to use where it does not."""
-        opening = "can be used as it is" if self.trusted else "should not be used as it is"
-        return " ".join(
-            [f"{self.method}'s posterior {opening}.", *self._grounds(), self.remedy]
-        ).strip()
-
-    def _grounds(self) -> Iterator[str]:
-        if self.points:
-            yield (
-                f"It holds {', '.join(self.points)} at a point, so its sds leave out that "
-                "uncertainty, and what follows is given that point."
-            )
-        source = "NUTS's" if self.against_nuts else "the linear-response"
-        if found := self._too_narrow:
-            yield (
-                f"Its intervals are too narrow: the sd of {found.parameter} is {found.ratio:.0%} "
-                f"of {source} one."
-            )
-        elif found := self.against_nuts or self.against_response:
-            yield f"No sd is below {min(found.ratio, 1):.0%} of {source} one."
-        else:
-            yield "Its sds could not be checked by linear response."
-        if self._shifted:
-            yield f"Its means are up to {self.largest_shift:.1f} sds from NUTS's."
-        if self.shape is None:
-            yield "Without a reliable evidence, a missed mode cannot be ruled out."
-        elif self._misshapen:
-            yield f"Its shape, or a mode that it misses, costs {self.shape:.1f} nats."
-        else:
-            yield f"Its shape and any missed modes cost {max(self.shape, 0):.2f} nats."
-        if self.pareto_k > HEAVY_TAIL:
-            yield f"Pareto k is {self.pareto_k:.2f}, so its tails are too light to be reweighted."
-        elif math.isfinite(self.pareto_k):
-            yield f"Pareto k is {self.pareto_k:.2f}."
+        """The conclusion, the outcome of every check, and what to use instead if need be."""
+        outcomes = (outcome for _, outcome in self._checks())
+        return " ".join([self.conclusion, *outcomes, self.remedy]).strip()
 
     @property
     def remedy(self) -> str:
@@ -153,7 +144,7 @@ class Trust:
         if check is not None:
             repaired = check.ratio >= NARROW and not self._shifted
         else:
-            repaired = self._too_narrow is not None and self._is_local
+            repaired = self.too_narrow and self._is_local
         if repaired:
             return "Keep its means and use the linear-response sds, or use nuts."
         return "Use nuts for intervals."
@@ -170,7 +161,7 @@ def assess(fit: Fit, pareto_k: float, shape: Nats | None, nuts: Fit | None, rng:
     corrected, divergence = response.linear_response(fit, rng) or (None, None)
     own = fit.posterior_sd
     reference = shift = None
-    if nuts is not None and nuts.status == "converged":
+    if nuts is not None and nuts.status == CONVERGED:
         means, reference = (
             _matched(fit, nuts, v) for v in (nuts.parameters, nuts.posterior_sd or {})
         )

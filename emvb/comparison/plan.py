@@ -3,12 +3,14 @@
 Costs are estimated from sizes and never timed, so one seed gives one result on any machine.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from emvb.errors import InputError
 from emvb.fitting import Options
 from emvb.held_out import MOST_ROWS
+from emvb.inference.loop import MAX_ITER
 from emvb.joint import Joint
 from emvb.methods import METHODS, choose, family_of, objection, posed, restricted_families
 from emvb.priors import Role
@@ -17,17 +19,20 @@ from emvb.protocols import DRAWS, EXACT, Q
 from emvb.results import Fit
 
 DEFAULT_METHODS = ("em", "vb", "advi", "fullrank-advi")
-#: Estimated seconds allowed for one default method, and for one method's held-out folds.
-FIT_SECONDS = 60.0
-HELD_OUT_SECONDS = 30.0
-ADVI_SECONDS = 12.0
+#: The default `budget`: seconds of one core for each optional method, and for the evidence.
+BUDGET = 15.0
+#: Estimates are rough, so work is skipped only if it is put at more than this many budgets.
+_SLACK = 2
 REPLICATES = 100
 _BOOTSTRAP_SECONDS = 8.0
 #: A subsample for cross-validation keeps at least this many rows, and ten for each parameter.
 _FEWEST_ROWS = 1000
 #: The passes that a model's own moves add to a fit.
 _MOVES = 1500
+#: Nanoseconds for each coordinate of a draw of θ, whatever the rows.
+_COORDINATE_WORK = 300
 _STREAMED_CELLS = 2**22
+_ANYWAY = "name it in `methods` to run it anyway"
 
 
 def affordable(problem: Problem, options: Options) -> Problem:
@@ -41,24 +46,24 @@ def affordable(problem: Problem, options: Options) -> Problem:
         f"every figure is for a random {len(sample):,} of the {len(data):,} rows, since comparing "
         "needs them in memory; `fit` streams them all"
     )
-    return problem.with_data(
-        replace(sample, notes=(*data.notes, *[note] * (len(sample) < len(data))))
-    )
+    notes = (*data.notes, note) if len(sample) < len(data) else data.notes
+    return problem.with_data(replace(sample, notes=notes))
 
 
-def seconds(problem: Problem, method: str) -> float:
+def seconds(problem: Problem, name: str) -> float:
     """Roughly how long a fit takes on one core, from its number of passes over the data."""
-    chosen = METHODS[method]
-    problem = posed(chosen, problem)
-    joint = problem.joint(chosen.role or Role.MODE)
+    method = METHODS[name]
+    problem = posed(method, problem)
+    joint = problem.joint(method.role or Role.MODE)
     passes = {
         "advi": 8_000 + 150 * joint.size,
         "fullrank-advi": 8_000 + 12 * joint.size**2,
         "nuts": 20_000,
-    }.get(method, 200 if joint.has_labels else 60 * (1 + joint.restarts))
+    }.get(name, 200 if joint.has_labels else 60 * (1 + joint.restarts))
     passes += _MOVES * (type(joint).rivals is not Joint.rivals)
-    q = Q(family_of(chosen, problem) or EXACT, draws=100 * (chosen.q == DRAWS))
-    return 1e-9 * passes * joint.work(problem.condensed, q)
+    q = Q(family_of(method, problem) or EXACT, draws=100 * (method.q == DRAWS))
+    mapping = 0 if method.role else _COORDINATE_WORK * joint.size
+    return 1e-9 * passes * (joint.work(problem.condensed, q) + mapping)
 
 
 def default_methods(problem: Problem) -> list[str]:
@@ -66,12 +71,13 @@ def default_methods(problem: Problem) -> list[str]:
     if problem.joint().has_labels:
         return list(DEFAULT_METHODS)
     unpenalised = ["least-squares"] * (problem.model.unpenalised() is not None)
-    others = [f"vem:{family}" for family in restricted_families(problem)[1:]]
-    return [*unpenalised, "em", "vem", *others, "mcem", *DEFAULT_METHODS[1:]]
+    approximate = ["vem", *(f"vem:{family}" for family in restricted_families(problem)[1:]), "mcem"]
+    offered = [name for name in approximate if family_of(METHODS[name], problem)]
+    return [*unpenalised, "em", *offered, *DEFAULT_METHODS[1:]]
 
 
 def choose_methods(
-    problem: Problem, wanted: str | Sequence[str] | None
+    problem: Problem, wanted: str | Sequence[str] | None, budget: float = BUDGET
 ) -> tuple[list[str], dict[str, str]]:
     """The methods to run, and the reason for each default that is not among them."""
     names = wanted.split(",") if isinstance(wanted, str) else wanted
@@ -81,52 +87,69 @@ def choose_methods(
         raise InputError(f"name at least one method, such as {', '.join(DEFAULT_METHODS)}")
     if wanted is not None:
         return methods, {}
-    reasons = {name: why for name in methods if (why := _against(problem, name))}
+    reasons = {name: why for name in methods if (why := _against(problem, name, budget))}
     return [name for name in methods if name not in reasons], reasons
 
 
-def _against(problem: Problem, name: str) -> str | None:
+def _against(problem: Problem, name: str, budget: float) -> str | None:
     if reason := objection(METHODS[name], problem):
-        return reason
-    regardless = "a method that is named in `methods` runs regardless"
-    if name == "mcem" and not _against(problem, "em"):
-        return f"it would only add noise to the exact E-step; {regardless}"
-    if name == "fullrank-advi" and problem.joint().redundant:
-        return f"it would spend its budget on a ridge of equivalent rotations; {regardless}"
-    if _is_optional(problem, name) and seconds(problem, name) > FIT_SECONDS:
-        size = posed(METHODS[name], problem).joint().size
-        rows = len(problem.data)
-        return f"{size:,} parameters on {rows:,} rows would take minutes; {regardless}"
+        return reason.partition("; use ")[0]  # The alternatives are being run already.
+    if name == "mcem" and not _against(problem, "em", budget):
+        reason = "it would only add noise to the exact E-step"
+    elif name == "fullrank-advi" and problem.joint().redundant:
+        reason = "it would spend its budget on a ridge of equivalent rotations"
+    elif (needed := seconds(problem, name)) > _SLACK * budget * _budgets(problem, name):
+        reason = f"it would take {_roughly(needed)}"
+    return reason and f"{reason}; {_ANYWAY}"
+
+
+def _budgets(problem: Problem, name: str) -> float:
+    """How many a method may take: any number, unless a cheaper one gives a fit of its kind."""
+    if METHODS[name].role is None or name == "mcem" or ":" in name:
+        return 1
+    replaceable = name == "em" and not problem.route.linear and restricted_families(problem)
+    # Exact EM is what the approximations are measured against, so it is worth a longer wait.
+    return 2 if replaceable else math.inf
+
+
+def _roughly(duration: float) -> str:
+    units = [("hours", 3600), ("minutes", 60), ("seconds", 1)]
+    unit, length = next((each for each in units if duration >= 2 * each[1]), units[-1])
+    return f"roughly {float(f'{duration / length:.1g}'):,.10g} {unit}"
+
+
+def ran_out(fit: Fit, options: Options) -> bool:
+    """Whether the fit was stopped by its `budget`."""
+    budgeted = fit.method in ("advi", "fullrank-advi", "mcem") and options.max_iter is None
+    return budgeted and fit.status == MAX_ITER
+
+
+def pointless(name: str, fits: Mapping[str, Fit], options: Options) -> str | None:
+    """Why a default method is not worth starting, given the fits so far."""
+    if name == "fullrank-advi" and "advi" in fits and ran_out(fits["advi"], options):
+        return f"even advi, which has less to fit, ran out of its budget; {_ANYWAY}"
     return None
 
 
-def _is_optional(problem: Problem, name: str) -> bool:
-    """Whether a cheaper method would still give the model a fit of the same kind."""
-    if METHODS[name].role is None or name == "mcem" or ":" in name:
-        return True
-    return name == "em" and not problem.route.linear and bool(restricted_families(problem))
-
-
 def choose_held_out(
-    problem: Problem, methods: list[str], folds: int
+    problem: Problem, methods: list[str], folds: int, budget: float = BUDGET
 ) -> tuple[list[str], int, dict[str, str]]:
     """The methods to cross-validate, the most rows to use, and why any method is not among them."""
     rows, reasons = min(len(problem.data), MOST_ROWS), {}
     fewest = min(rows, max(_FEWEST_ROWS, 10 * problem.joint().size))
     for name in methods:
-        affordable = len(problem.condensed) * HELD_OUT_SECONDS / (folds * seconds(problem, name))
+        needed = folds * seconds(problem, name)
+        share = _SLACK * budget / needed
         if problem.model.only_method:
             reasons[name] = f"{problem.model.name} gives clusters, not a predictive density"
         elif name == "stock-advi":
             reasons[name] = "PyMC would have to compile and run it again for every fold"
-        elif (METHODS[name].role and problem.joint().has_labels) or affordable >= len(
-            problem.condensed
-        ):
+        elif share >= 1 or (METHODS[name].role and problem.joint().has_labels):
             continue
-        elif affordable < fewest:
-            reasons[name] = "refitting it for every fold would take minutes"
+        elif (affordable := int(share * len(problem.condensed))) < fewest:
+            reasons[name] = f"{folds} refits would take {_roughly(needed)}; raise `budget`"
         else:
-            rows = min(rows, int(affordable))
+            rows = min(rows, affordable)
     return [name for name in methods if name not in reasons], rows, reasons
 
 

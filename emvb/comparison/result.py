@@ -12,6 +12,7 @@ from emvb.comparison.verdict import judge
 from emvb.frozen import plain
 from emvb.inference.loop import FAILED
 from emvb.report import Results, Verdict, tables
+from emvb.report.words import sentence
 from emvb.tables import Grid
 
 TITLE = "EM or variational Bayes?"
@@ -54,13 +55,15 @@ class Comparison(Results):
 
     @property
     def _overview(self) -> Grid:
-        notes = (*self.notes, *(self.held_out.notes if self.held_out else ()))
-        return replace(tables.overview(self), above=[self.subject], notes=notes)
+        return replace(tables.overview(self), above=[self.subject])
 
     def __repr__(self) -> str:
+        overview = self._overview
+        notes = [*overview.below, *(f"Note: {sentence(note)}" for note in overview.notes)]
+        lines = [*notes, "", *str(self.verdict).splitlines()]
         wrapper = TextWrapper(100, subsequent_indent="  ", break_on_hyphens=False)
-        verdict = "\n".join(map(wrapper.fill, str(self.verdict).splitlines()))
-        return f"{self._overview.text()}\n\n{verdict}"
+        table = replace(overview, below=(), notes=()).text()
+        return "\n".join([table, "", *map(wrapper.fill, lines)])
 
     def _repr_html_(self) -> str:
         findings = "".join(

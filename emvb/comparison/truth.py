@@ -6,7 +6,7 @@ from typing import NamedTuple
 from emvb.bounds.asymptotic import approximations
 from emvb.bounds.diagnosis import Diagnosis, evidence_for, measure
 from emvb.bounds.marginal import Evidence, estimate
-from emvb.errors import describe
+from emvb.errors import InputError, describe
 from emvb.fitting import Options
 from emvb.inference.sweep import numerics
 from emvb.methods import EVIDENCE, METHODS
@@ -16,8 +16,8 @@ from emvb.results import Fit
 from emvb.results.bias import Bias, against
 from emvb.tables import nats
 
-#: Estimated seconds of one core for the evidence.
-BUDGET = 15.0
+#: Nanoseconds for the standard errors against which a bias is judged.
+_ERRORS_WORK = 5e9
 #: A ladder takes some 500 passes over the data, so it is left out if one takes longer than this.
 _SLOWEST_PASS = 2e7
 
@@ -33,9 +33,9 @@ def measure_all(
     problem: Problem, fits: Mapping[str, Fit], options: Options, progress: bool
 ) -> Truth:
     """Fits that keep different blocks as points have different targets, and an evidence each."""
-    usable = {name: fit for name, fit in fits.items() if fit.usable}
     if problem.model.only_method:
         return Truth(None, {}, [])
+    usable = {name: fit for name, fit in fits.items() if fit.usable}
     groups: dict[str, list[Fit]] = {}
     for fit in usable.values():
         if fit.elbo is not None and METHODS[fit.method].is_bayesian and fit.joint.size:
@@ -47,6 +47,8 @@ def measure_all(
             found[target], own = _measure(problem, group, usable, options)
             diagnoses |= own
             notes += _unmeasured([fit for fit in group if fit.method not in own], found[target])
+        except InputError as error:
+            notes.append(str(error))
         except Exception as error:  # The fits are worth reporting without it.
             notes.append(f"there is no estimate of {target}: {describe(error)}")
     whole = found.get(EVIDENCE) or next(iter(found.values()), None)
@@ -78,7 +80,7 @@ def biases(problem: Problem, fits: Mapping[str, Fit]) -> dict[str, Bias]:
     for name, fit in fits.items():
         if fit.usable and METHODS[name].approximates_e_step:
             if (bias := fit.bias) is None and em and em.usable:
-                bias = against(fit, problem, em.beliefs, 1e9 * BUDGET / 3)
+                bias = against(fit, problem, em.beliefs, _ERRORS_WORK)
             found |= {name: bias} if bias else {}
     return found
 
@@ -87,16 +89,15 @@ def _measure(
     problem: Problem, group: list[Fit], usable: Mapping[str, Fit], options: Options
 ) -> tuple[Evidence, dict[str, Diagnosis]]:
     if not group:
-        return estimate(problem, seed=options.seed, budget=BUDGET), {}
+        return estimate(problem, seed=options.seed, budget=options.budget), {}
     best = max(group, key=lambda fit: fit.elbo or 0.0)
-    evidence, held = evidence_for(best, seed=options.seed, budget=BUDGET), best.conditional_problem
+    evidence = evidence_for(best, seed=options.seed, budget=options.budget)
     group = [fit for fit in group if _has_ladder(fit)]
     if not group:
         return evidence, {}
-    extra = approximations(
-        held, options.seed, usable.get("em") if held.model == problem.model else None
-    )
-    nuts = usable.get("nuts")
+    held, nuts = best.conditional_problem, usable.get("nuts")
+    em = usable.get("em") if held.model == problem.model else None
+    extra = approximations(held, options.seed, em)
 
     def measured(truth: Evidence) -> dict[str, Diagnosis]:
         return {fit.method: measure(fit, truth, nuts, extra, options.rng()) for fit in group}

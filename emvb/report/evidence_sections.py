@@ -1,18 +1,17 @@
 """The report's sections on the evidence, the gap to it, and whether to trust each posterior."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from emvb.bounds.diagnosis import Diagnosis
 from emvb.bounds.rungs import Nats
-from emvb.bounds.trust import Narrowest
+from emvb.bounds.trust import HEAVY_TAIL
 from emvb.report import plots
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.results import Results
 from emvb.report.tables import MOST_PARAMETERS
-from emvb.report.words import percent
+from emvb.report.words import rounded
 from emvb.results.display import is_learned, places
 from emvb.tables import Grid, nats
 
@@ -38,7 +37,8 @@ def evidence(results: Results) -> Iterator[Block]:
         caption = (
             "The ladder. Filled marks are lower bounds; open ones are estimates or approximations, "
             "which can fall on either side, or off the plot. Rungs after the ELBO with symmetry "
-            "use q averaged over the labellings."
+            "use q averaged over the labellings. EUBO and CUBO estimate upper bounds, and the last "
+            "rungs approximate the evidence from one point."
         )
         panel = Plot(f"Bounds on {target}", partial(plots.ladder, diagnoses=group), size)
         yield Gallery([panel], caption, [each.method for each in group])
@@ -73,21 +73,13 @@ def _ladder(group: Sequence[Diagnosis]) -> Grid:
 
 
 def trust(results: Results) -> Iterator[Block]:
-    verdicts = [each.trust for each in results.diagnoses.values() if each.trust]
-    if not verdicts:
+    if not (verdicts := list(results.trusts.values())):
         return
     yield from (each.verdict for each in verdicts)
-    rows = [
-        (
-            each.method,
-            f"{each.pareto_k:.2f}" if math.isfinite(each.pareto_k) else "–",
-            _share(each.against_response),
-            _share(each.against_nuts),
-        )
-        for each in verdicts
-    ]
-    header = ("method", "Pareto k", "least sd, of\nlinear response's", "least sd, of\nNUTS's")
-    yield Grid(header, rows)
+    yield (
+        "Pareto k describes the tail of the ratio of the posterior to q. Above "
+        f"{HEAVY_TAIL}, q is far too thin somewhere."
+    )
     if corrected := [each.method for each in verdicts if each.linear_response]:
         yield (
             "Linear response corrects a standard deviation by how far q's mean moves when the "
@@ -96,19 +88,14 @@ def trust(results: Results) -> Iterator[Block]:
         yield _corrections(results, corrected)
 
 
-def _share(found: Narrowest | None) -> str:
-    return percent(found.ratio) if found else "–"
-
-
 def _corrections(results: Results, methods: Sequence[str]) -> Grid:
     joint, found = results.problem.joint(), results.estimates
     free = [place for place in places(joint) if is_learned(joint, place)][:MOST_PARAMETERS]
     rows = [[place.name] for place in free]
     for name in methods:
-        verdict, order = results.diagnoses[name].trust, found.orders[name]
-        corrected = (verdict.linear_response if verdict else None) or {}
-        matched = results.fits[name].joint.reordered(corrected, order)
+        corrected = results.trusts[name].linear_response or {}
+        matched = results.fits[name].joint.reordered(corrected, found.orders[name])
         for row, place, own in zip(rows, free, found.methods[name].sd, strict=False):
-            known = own > 0 and place.block in matched
-            row.append(f"{own:.3g} → {matched[place.block][place.position]:.3g}" if known else "–")
+            new = matched[place.block][place.position] if place.block in matched else 0
+            row.append(f"{rounded(own, own)} → {rounded(new, own)}" if own > 0 and new > 0 else "–")
     return Grid(("parameter", *methods), rows)

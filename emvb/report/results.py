@@ -11,7 +11,9 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.bounds.diagnosis import Diagnosis
 from emvb.bounds.marginal import Evidence
+from emvb.bounds.trust import Trust
 from emvb.held_out import HeldOut
+from emvb.inference.loop import CONVERGED
 from emvb.problem import Problem
 from emvb.results import Fit
 from emvb.results.bias import Bias
@@ -100,6 +102,18 @@ class Results:
         return {name: fit for name, fit in self.fits.items() if fit.usable}
 
     @property
+    def judged(self) -> dict[str, Fit]:
+        """The usable fits, less any that stopped early if EM and another can do without them."""
+        settled = {name: fit for name, fit in self.fits.items() if fit.status == CONVERGED}
+        suffice = len(settled) > 1 and ("em" in settled or "em" not in self.usable)
+        return settled if suffice else self.usable
+
+    @property
+    def trusts(self) -> dict[str, Trust]:
+        """The checks on each variational posterior that was measured."""
+        return {name: each.trust for name, each in self.diagnoses.items() if each.trust}
+
+    @property
     def reference(self) -> Fit | None:
         """The fit that numbers the components, and stands for all where a plot shows only one."""
         return self.fits.get(self.estimates.reference or "")
@@ -139,4 +153,4 @@ class Verdict:
     findings: tuple[Finding, ...]
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *(f"- {finding.text}" for finding in self.findings)])
+        return "\n".join([self.headline, *(f"- {f.topic}: {f.text}" for f in self.findings)])

@@ -11,7 +11,7 @@ from emvb.report.data_sections import densities, states
 from emvb.report.evidence_sections import evidence, trust
 from emvb.report.page import Block, Gallery, Plot, Section, render
 from emvb.report.results import Results, Verdict
-from emvb.report.words import listed, sentence
+from emvb.report.words import listed
 
 _MOST_PLOTTED = 24
 _PER_PANEL = 6
@@ -138,7 +138,6 @@ def record(results: Results) -> Iterator[Block]:
     )
     if (priors := tables.priors(results)).rows:
         yield priors
-    yield from (f"Note: {sentence(note)}" for note in results.notes)
 
 
 #: Each section's anchor, title and contents. One that yields nothing is left out.

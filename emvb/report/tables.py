@@ -6,9 +6,9 @@ import numpy as np
 
 from emvb.methods import METHODS
 from emvb.report.results import Column, Results
-from emvb.report.words import greek
+from emvb.report.words import counted, greek, rounded
 from emvb.results import Fit
-from emvb.results.display import Place, is_learned, places
+from emvb.results.display import is_learned, places
 from emvb.tables import Grid, nats, number, some
 
 MOST_PARAMETERS = 40
@@ -16,7 +16,7 @@ _MOST_NUMBERS = 16
 
 
 def overview(results: Results) -> Grid:
-    """One line for each method."""
+    """One line for each method, a key to the columns, and whatever was skipped or subsampled."""
     scores = results.held_out.scores if results.held_out else {}
     behind = _behind_best(results)
     rows = [
@@ -33,15 +33,17 @@ def overview(results: Results) -> Grid:
     ]
     rows += [(name, "failed", "–", "–", "–", "–", "–") for name in results.errors]
     header = ("method", "status", "objective", "nats", "held-out", "against best", "seconds")
-    return Grid(header, rows, left=3)
+    key, notes = ["Higher is better, but different objectives cannot be ranked."], results.notes
+    if held := results.held_out:
+        key.append("Held-out is the log predictive density, which can. ± is one standard error.")
+        notes += held.notes
+    return Grid(header, rows, left=3, below=[" ".join(key)], notes=notes)
 
 
 def objective_name(fit: Fit) -> str:
-    target, prefixes = (
-        fit.objective.target,
-        {"lower bound": "bound on ", "estimate": "estimate of "},
-    )
-    return "–" if target is None else greek(prefixes.get(fit.objective.kind or "", "") + target)
+    target, kind = fit.objective.target, fit.objective.kind
+    prefix = {"lower bound": "bound on ", "estimate": "estimate of "}.get(kind or "", "")
+    return "–" if target is None else greek(prefix + target)
 
 
 def with_family(fit: Fit) -> str:
@@ -67,8 +69,8 @@ def biases(results: Results) -> Grid:
     """Each estimate minus exact EM's, and that in standard errors."""
     joint, found = results.problem.joint(), results.biases
     first, rows = next(iter(found.values())), []
-    for name, block, at in places(joint):
-        if block in first.exact and is_learned(joint, Place(name, block, at)):
+    for name, block, at in (place for place in places(joint) if is_learned(joint, place)):
+        if block in first.exact:
             cells = []
             for bias in found.values():
                 gap, errors = bias.difference[block][at], bias.standard_errors.get(block)
@@ -125,7 +127,7 @@ def estimates(results: Results, most: int = MOST_PARAMETERS, intervals: bool = T
 
 
 def _rounded(sd: float) -> str:
-    return f"{float(f'{sd:.2g}'):g}"
+    return rounded(sd, sd)
 
 
 def _heading(fit: Fit, explained: bool) -> str:
@@ -137,7 +139,7 @@ def _heading(fit: Fit, explained: bool) -> str:
 
 def _estimate(column: Column, index: int, interval: bool) -> str:
     sd = column.sd[index]
-    value, low, high = (number(x[index], sd) for x in (column.value, column.low, column.high))
+    value, low, high = (rounded(x[index], sd) for x in (column.value, column.low, column.high))
     if note := column.notes[index]:
         return f"{value}\n{note}" if interval else f"{value} ({note})"
     spread = f" ± {_rounded(sd)}" if sd > 0 else ""
@@ -221,7 +223,7 @@ def step_name(fit: Fit) -> str:
 def _checks(fit: Fit) -> str:
     if (starts := fit.starts) and not fit.diagnostics:
         aside = f"; {starts.degenerate} degenerate" if starts.degenerate else ""
-        moves = f"; {starts.moves} move(s)" if starts.moves else ""
+        moves = f"; {counted(starts.moves, 'move')} improved on them" if starts.moves else ""
         return f"{starts.agreed} of {starts.tried} starts reached this optimum{aside}{moves}"
     return ", ".join(f"{key} {value:.4g}" for key, value in fit.diagnostics.items())
 

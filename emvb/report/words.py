@@ -1,12 +1,26 @@
 """Numbers and lists as they read in a sentence or a table's cell."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from emvb.tables import number
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], conjunction: str = "and") -> str:
     """Such as "em, vb and advi"."""
     *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def grouped(reasons: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each distinct reason, after the `listed` names that have it."""
+    for reason in dict.fromkeys(reasons.values()):
+        yield listed(name for name, own in reasons.items() if own == reason), reason
+
+
+def counted(count: float, noun: str) -> str:
+    """Such as "1 row" or "2,000 rows"."""
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
 
 
 def sentence(text: str) -> str:
@@ -16,6 +30,14 @@ def sentence(text: str) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else f"{100 * share:.1g}%"
+
+
+def rounded(value: float, sd: float) -> str:
+    """A value to the second significant digit of its sd, so that the two end at the same place."""
+    if not (1e-6 < sd < 1e6 and abs(value) < 1e12):
+        return number(value, sd)
+    places = 1 - math.floor(math.log10(float(f"{sd:.2g}")))
+    return f"{value:z,.{max(places, 0)}f}"
 
 
 def greek(formula: str) -> str:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ from emvb.comparison import plan
 from emvb.comparison.estimates import side_by_side
 from emvb.priors.block import permuted
 from emvb.problem import Problem
+from experiments import catalogue
 
 PAIR = emvb.Mixture(emvb.Gaussian(), k=2)
 QUICK = {"methods": "em,vb", "folds": 0}
@@ -79,10 +81,39 @@ def test_a_slow_default_is_left_out_unless_it_is_named():
     problem = Problem.of(PAIR, np.random.default_rng(0).normal(size=(100_000, 16)))
     methods, reasons = plan.choose_methods(problem, None)
     assert methods == ["em", "vb"]
-    assert "minutes" in reasons["advi"]
+    assert re.search(r"would take roughly \d+ minutes", reasons["advi"])
+    assert "advi" in plan.choose_methods(problem, None, budget=3600)[0]
     assert plan.choose_methods(problem, ["advi"]) == (["advi"], {})
     scored, _, reasons = plan.choose_held_out(problem, ["em", "fullrank-advi", "stock-advi"], 5)
     assert (scored, list(reasons)) == (["em"], ["fullrank-advi", "stock-advi"])
+
+
+def test_a_method_that_the_model_does_not_have_is_not_said_to_be_left_out():
+    case = catalogue.example("Regression", 30)
+    methods, reasons = plan.choose_methods(Problem.of(case.spec, case.frame), None)
+    assert (methods[:2], reasons) == (["least-squares", "em"], {})
+
+
+def test_a_subsample_is_disclosed_beside_the_first_table(monkeypatch, faithful):
+    monkeypatch.setattr(plan, "MOST_ROWS", 100)
+    found = emvb.compare(PAIR, faithful, "em", folds=2, evidence=False)
+    note = "Note: held-out scores use a random 100 of the 272 rows"
+    assert note in repr(found)
+    assert note in found.to_html().partition("</section>")[0]
+
+
+@pytest.mark.filterwarnings("ignore::emvb.EmvbWarning")
+def test_no_more_is_spent_on_advi_once_it_has_run_out_of_budget(monkeypatch, faithful):
+    def solve(problem, method, options, real=comparison.solve):
+        fit = real(problem, method, options)
+        return replace(fit, status="max_iter") if method == "advi" else fit
+
+    monkeypatch.setattr(comparison, "solve", solve)
+    found = emvb.compare(PAIR, faithful, folds=2, evidence=False, verify=False)
+    assert "ran out of its budget" in found.left_out["fullrank-advi"]
+    assert list(found.held_out.scores) == list(found.judged) == ["em", "vb"]
+    assert found.verdict.headline.startswith("EM is enough")
+    assert "advi stopped before converging" in str(found.verdict)
 
 
 def test_an_option_of_one_method_does_not_fail_the_others(faithful):

@@ -113,3 +113,7 @@ def test_large_data_are_subsampled_with_a_note():
 )
 def test_a_clear_difference_is_beyond_its_error_and_not_negligible(value, se, batches, clear):
     assert module.Total(value, se, 1000, batches).is_clear is clear
+
+
+def test_a_difference_that_is_tiny_for_each_row_is_not_clear_however_significant():
+    assert not module.Total(6.5, 1.0, 30_000, 30_000).is_clear

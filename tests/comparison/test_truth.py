@@ -29,7 +29,7 @@ def test_the_verdict_and_the_page_give_the_gap_to_the_exact_evidence():
 
 def test_a_default_prior_is_labelled_and_varied():
     verdict = str(compare(emvb.Mixture(emvb.Poisson(), 2), methods="vb").verdict)
-    assert "depends on the data's scale" in verdict
+    assert "set from the data's own scale" in verdict
     assert "half or twice as wide" in verdict
 
 

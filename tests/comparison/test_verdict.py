@@ -1,10 +1,13 @@
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import emvb
 from emvb.comparison.estimates import side_by_side
+from experiments import catalogue
 
 pytestmark = pytest.mark.filterwarnings("ignore::emvb.EmvbWarning")
 
@@ -88,3 +91,37 @@ def test_nuts_replaces_em_as_the_yardstick():
     fits["nuts"] = replace(fits.pop("fullrank-advi"), method="nuts")
     found = replace(found, fits=fits, estimates=side_by_side(found.problem, fits))
     assert "the sds from nuts" in cautions(found)["Intervals"]
+
+
+def said(found, topic):
+    return " ".join(each.text for each in found.verdict.findings if each.topic == topic)
+
+
+def test_an_unclear_gap_is_given_with_its_paired_interval():
+    found = compare(PAIR, two_groups(2.5))
+    first, second = (score.densities for score in found.held_out.scores.values())
+    better, worse = sorted([first, second], key=sum, reverse=True)
+    low, high = 1000 * np.array(stats.ttest_rel(better, worse).confidence_interval())
+    assert f"95% interval {low:.2f} to {high:.2f}" in said(found, "Prediction")
+
+
+def test_a_biased_e_step_is_not_among_the_methods_said_to_agree():
+    case = catalogue.example("Logistic mixed, one grouping")
+    found = compare(case.spec, case.frame, methods="em,vem:bohning,vb", folds=0)
+    assert "bohning" in cautions(found)["E-steps"]
+    assert said(found, "Estimates").startswith("The estimates of vb agree with em's")
+
+
+def test_a_posterior_that_is_too_narrow_where_em_has_no_error_is_not_called_wide_enough():
+    walk = np.random.default_rng(0).normal(size=101).cumsum()
+    found = compare(emvb.LocalLevel(), walk[1:] + 0.3 * walk[:-1], folds=0, evidence=True)
+    assert "observation_variance is on the boundary" in said(found, "Identification")
+    assert "Its sd for observation_variance is only" in cautions(found)["Posteriors"]
+    assert "not too narrow" not in said(found, "Intervals")
+
+
+def test_standard_errors_that_the_bootstrap_contradicts_are_named():
+    x = np.random.default_rng(0).negative_binomial(1, 0.1, 400)
+    found = compare(emvb.Mixture(emvb.Poisson(), k=1), x, methods="em", folds=0)
+    share = re.search(r"is only (\d+)% of the bootstrap's", said(found, "Intervals"))
+    assert int(share[1]) == pytest.approx(100 * np.sqrt(x.mean() / x.var()), rel=0.25)

@@ -8,7 +8,9 @@ import pytest
 from scipy import stats
 
 import emvb
+from emvb.report import plots as plotting
 from emvb.report.marginals import Axis, shares
+from emvb.report.words import rounded
 
 pytestmark = pytest.mark.filterwarnings("ignore::emvb.EmvbWarning", "error::RuntimeWarning")
 
@@ -102,3 +104,19 @@ def test_saving_keeps_other_files_and_neither_uses_nor_changes_matplotlib_settin
     assert json.loads((tmp_path / "results.json").read_text()) == found.to_dict()
     with pytest.raises(emvb.InputError, match="cannot make the folder"):
         found.save_report(tmp_path / "mine.txt")
+
+
+@pytest.mark.parametrize(
+    ("value", "sd", "text"),
+    [(0.42281, 0.032, "0.423"), (188.0, 0.56, "188.00"), (3, 0.996, "3.0"), (-1e-4, 0.3, "0.00")],
+)
+def test_an_estimate_ends_at_the_second_digit_of_its_sd(value, sd, text):
+    assert rounded(value, sd) == text
+
+
+def test_a_parameter_without_indices_is_labelled_by_its_name_alone():
+    found = emvb.compare(emvb.LocalLevel(), np.arange(40.0) % 7, "em", folds=0, evidence=False)
+    with plotting.styled():
+        _, axes = plotting.panel()
+        plotting.intervals(axes, found, [0, 1])
+    assert [label.get_text() for label in axes.get_yticklabels()] == found.estimates.names[:2]

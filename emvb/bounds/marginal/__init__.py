@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from emvb.arrays import Parameters, Rng
-from emvb.bounds.marginal import choice, importance, modes
+from emvb.bounds.marginal import checks, choice, modes
 from emvb.bounds.marginal.replicates import Draws, Effort, Estimate, pooled_draws
-from emvb.bounds.marginal.result import Evidence, Opinion
+from emvb.bounds.marginal.result import Evidence
 from emvb.bounds.marginal.sensitivity import follows_scale, vary
 from emvb.bounds.marginal.symmetry import shuffle
 from emvb.errors import InputError
@@ -23,10 +23,6 @@ __all__ = ["Draws", "Evidence", "estimate", "evidence"]
 
 TARGET_SE = 0.05
 BUDGET = 30.0
-#: Two figures disagree when they are more than this many joint standard errors apart.
-_ERRORS = 4
-#: An error of this many times the target is no longer the answer that was asked for.
-_FAR_ABOVE = 4
 
 
 def evidence(
@@ -96,12 +92,12 @@ def estimate(
         best, *rivals = choice.attempts(problem, method, effort.share(0.7), rng)
         opinion = None
         if best.method in choice.STOCHASTIC:
-            opinion = _second_opinion(problem, best, rivals, effort.share(0.05), rng)
-            best, opinion = _corroborated(best, rivals, opinion, target_se)
+            opinion = checks.second_opinion(problem, best, rivals, effort.share(0.05), rng)
+            best, opinion = checks.corroborated(best, rivals, opinion, target_se)
             if lower_bound is None:
                 fitted = modes.variational_optimum(problem, effort.work / 15, rng)
                 lower_bound = fitted.value if fitted else None
-        best = best.doubting(*_doubts(best, opinion, lower_bound, target_se))
+        best = best.doubting(*checks.doubts(best, opinion, lower_bound, target_se))
         draws = _draws(problem, best, rng)
 
         def afresh(other: Problem) -> Estimate:
@@ -111,7 +107,7 @@ def estimate(
         varied = sensitivity and not best.doubts
         variations = vary(problem, best, afresh) if varied else ()
     notes = [*best.doubts, *problem.data.notes]
-    if target_se < best.log_evidence_se <= _FAR_ABOVE * target_se:
+    if target_se < best.log_evidence_se <= checks.FAR_ABOVE * target_se:
         notes.append(f"the budget ran out before the error reached {target_se:g}")
     if effort.overdue and best.method not in choice.EXACT:
         notes.append("the clock cut the work short, so the same seed may give another answer")
@@ -152,70 +148,6 @@ def _point_estimates(problem: Problem, work: float, rng: Rng) -> Parameters:
     blocks = {name: problem.joint().blocks[name] for name in points}
     values = public_values(blocks, modes.best_optimum(problem, role, work, rng).beliefs)
     return {name: value[0] for name, value in values.items()}
-
-
-def _second_opinion(
-    problem: Problem, best: Estimate, rivals: list[Estimate], effort: Effort, rng: Rng
-) -> Opinion | None:
-    """A route that disagrees if there is one; otherwise the bridge, or the next best route.
-
-    A route in doubt is likely to be too low, so it has a say only if it is higher.
-    """
-    rivals = [each for each in rivals if each.method != best.method]
-    others = [each for each in rivals if not each.doubts or each.log_evidence > best.log_evidence]
-    if best.method != importance.NAME:
-        bridged = importance.bridge(problem.density(), best, effort, rng)
-        others = [bridged, *others] if bridged else others
-    opinions = []
-    for other in others:
-        allowed = _ERRORS * math.hypot(best.log_evidence_se, other.log_evidence_se)
-        agrees = abs(other.log_evidence - best.log_evidence) <= max(allowed, effort.target_se)
-        opinions.append(Opinion(other.method, other.log_evidence, other.log_evidence_se, agrees))
-    return min(opinions, key=lambda opinion: opinion.agrees, default=None)
-
-
-def _corroborated(
-    best: Estimate, rivals: list[Estimate], opinion: Opinion | None, target_se: float
-) -> tuple[Estimate, Opinion | None]:
-    """Importance sampling in place of a noisy SMC route, if the bridge from that route confirms it.
-
-    Its one doubt was that it might have missed mass. SMC's draws come from the whole space, so such
-    mass would have raised the bridge.
-    """
-    noisy = best.doubts or best.log_evidence_se > _FAR_ABOVE * target_se
-    sampled = next((each for each in rivals if each.method == importance.NAME), None)
-    if not (
-        noisy and sampled and opinion and opinion.method == importance.BRIDGE and opinion.agrees
-    ):
-        return best, opinion
-    error = math.hypot(sampled.log_evidence_se, opinion.log_evidence_se)
-    close = abs(sampled.log_evidence - opinion.log_evidence) < 2 * error < 4 * target_se
-    if close and all(doubt.startswith(importance.NOT_GAUSSIAN) for doubt in sampled.doubts):
-        return replace(sampled, doubts=(), log_evidence_se=error), opinion
-    return best, opinion
-
-
-def _doubts(
-    best: Estimate, opinion: Opinion | None, lower_bound: float | None, target_se: float
-) -> list[str]:
-    value, error, doubts = best.log_evidence, best.log_evidence_se, []
-    if error > _FAR_ABOVE * target_se:
-        doubts.append(
-            f"the error, {error:.2g}, is far above the target of {target_se:g}; raise `budget`"
-        )
-    if opinion and not opinion.agrees:
-        doubts.append(
-            f"the second opinion ({opinion.method}) differs by {opinion.log_evidence - value:+.3g} "
-            "nats, which the errors do not explain"
-        )
-    if (
-        lower_bound is not None
-        and value + _ERRORS * error + 1e-6 + 1e-10 * abs(value) < lower_bound
-    ):
-        doubts.append(
-            f"the estimate is {lower_bound - value:.3g} nats below a lower bound, the ELBO"
-        )
-    return doubts
 
 
 def _draws(problem: Problem, best: Estimate, rng: Rng) -> Draws | None:

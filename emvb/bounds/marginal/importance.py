@@ -103,13 +103,14 @@ def _conditioned(problem: Problem, work: float, rng: Rng) -> _Design | None:
 def _from_modes(problem: Problem, work: float, rng: Rng) -> _Design | None:
     """A part at each mode, with the curvature there and about its share of the mass."""
     density = problem.density()
-    if laplace_work(density) > work / 2:
+    # Fitting a full-rank Gaussian takes at least 60 gradients, each on two draws a coordinate.
+    fitting = 120 * density.size * density.work * problem.lifted
+    if laplace_work(density) > work / 2 or fitting > 2 * work:
         return None
     modes = find_modes(problem, work / 2, rng)
     if problem.lifted:  # The joint mode of θ and z is far from their mass.
-        modes = [
-            gaussian_q.optimise(density, modes[0], True, gaussian_q.Effort(0.2, work / 2), rng).q
-        ]
+        rough = gaussian_q.Effort(0.2, work / 2)
+        modes = [gaussian_q.optimise(density, modes[0], True, rough, rng).q]
     if (copies := twins(density, modes[0], work / 4)) is None:
         return None
     modes += copies

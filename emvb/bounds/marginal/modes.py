@@ -13,7 +13,9 @@ from emvb.inference.density import Density
 from emvb.inference.em import Ascent
 from emvb.inference.gaussian_q import GaussianQ, laplace
 from emvb.inference.loop import Runs, Stopping
-from emvb.inference.search import AGREEMENT, Optimum, climb, search
+from emvb.inference.optimum import Optimum
+from emvb.inference.race import AGREEMENT
+from emvb.inference.search import climb, search
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
 from emvb.inference.sweep import Sweep
@@ -86,9 +88,8 @@ def find_modes(problem: Problem, work: float, rng: Rng) -> list[GaussianQ]:
     pivot = adopted(problem, ascent, best.beliefs)
 
     def located(beliefs: Beliefs) -> Array:
-        return density.coordinates(density.joint.nearest(adopted(problem, ascent, beliefs), pivot))[
-            0
-        ]
+        nearest = density.joint.nearest(adopted(problem, ascent, beliefs), pivot)
+        return density.coordinates(nearest)[0]
 
     centres, values = [located(best.beliefs)], [best.value]
     iterations = work / 4 / (3 * _RESTARTS * density.work + CALL_WORK)
@@ -120,12 +121,9 @@ def twin_orders(density: Density, centre: Array) -> list[Array] | None:
             orders = orders[(np.diff(orders[:, members], axis=1) > 0).all(axis=1)]
     else:
         swaps = [(i, j) for a, b in combinations(classes, 2) for i in a for j in b]
-        orders = np.array(
-            [
-                np.select([np.arange(k) == i, np.arange(k) == j], [j, i], np.arange(k))
-                for i, j in swaps
-            ]
-        )
+        orders = np.tile(np.arange(k), (len(swaps), 1))
+        for order, (i, j) in zip(orders, swaps, strict=True):
+            order[i], order[j] = j, i
     heights = density(density.relabel(np.tile(centre, (len(orders), 1)), orders))
     near = list(orders[heights > density(centre[None]) - 2 * _NEGLIGIBLE])
     return near if listed or not near else None

@@ -4,7 +4,7 @@ The variables are t, with u = centre + scale × sinh t, so that a few boxes cove
 """
 
 from dataclasses import dataclass
-from itertools import permutations, product
+from itertools import product
 
 import numpy as np
 from scipy.special import softmax
@@ -19,6 +19,7 @@ from emvb.bounds.marginal.replicates import (
     equally_weighted,
     resample,
 )
+from emvb.bounds.marginal.symmetry import every_order
 from emvb.elimination import AFFORDABLE
 from emvb.inference.density import Density
 from emvb.problem import Problem
@@ -75,12 +76,10 @@ def quadrature(problem: Problem, name: str, rng: Rng) -> Estimate:
     while True:
         pieces = np.array_split(fresh, 1 + len(fresh) // _BOXES_AT_ONCE)
         new = np.concatenate([integrand.log_masses(piece) for piece in pieces])
-        boxes, logs, log_masses, log_errors = map(
-            np.concatenate,
-            zip(
-                (boxes, logs, log_masses, log_errors), (fresh, new, *_rule(new, size)), strict=True
-            ),
+        pairs = zip(
+            (boxes, logs, log_masses, log_errors), (fresh, new, *_rule(new, size)), strict=True
         )
+        boxes, logs, log_masses, log_errors = map(np.concatenate, pairs)
         total, spent = np.logaddexp.reduce(log_masses), spent + new.size
         errors = np.exp(log_errors - total).sum(axis=1)
         if not errors.sum() > _TOLERANCE or spent > most:
@@ -116,19 +115,13 @@ def _peaks(problem: Problem, rng: Rng) -> tuple[Array, Array]:
     """The centres and standard deviations (peaks, size) of the modes under every relabelling."""
     density = problem.density()
     # With so few coordinates, more than four components can be exchangeable only if they share all.
-    classes = [members for members in density.joint.classes if len(members) <= 4]
-    centres, sds = [], []
+    classes = density.joint.classes
+    orders = every_order(classes) if max(map(len, classes)) <= 4 else [np.arange(density.joint.k)]
     modes = find_modes(problem, 10**AFFORDABLE, rng)
-    for q in [*modes, *(twins(density, modes[0], 10**AFFORDABLE) or [])]:
-        for choice in product(*map(permutations, classes)):
-            order = np.arange(density.joint.k)
-            for members, arranged in zip(classes, choice, strict=True):
-                order[members] = arranged
-            copy = q.relabelled(density, order)
-            centre, covariance = copy.mean, copy.root @ copy.root.T
-            centres.append(centre)
-            sds.append(np.sqrt(covariance.diagonal()))
-    return np.array(centres), np.array(sds)
+    modes += twins(density, modes[0], 10**AFFORDABLE) or []
+    copies = [q.relabelled(density, order) for q in modes for order in orders]
+    centres = np.array([q.mean for q in copies])
+    return centres, np.linalg.norm([q.root for q in copies], axis=2)
 
 
 def _resolve(boxes: Array, integrand: _Integrand, centres: Array, sds: Array) -> Array:

@@ -62,11 +62,8 @@ def defaults(problem: Problem) -> Parameters:
 
     def matters(key: str) -> bool:
         nudged = {**stated, key: unstated[key] * 1.5 + (unstated[key].ndim < 2)}
-        other = (
-            replace(problem.model, prior=nudged)
-            .bind(problem.profile, Role.MODE, (), problem.lifted)
-            .blocks
-        )
+        model = replace(problem.model, prior=nudged)
+        other = model.bind(problem.profile, Role.MODE, (), problem.lifted).blocks
         return any(
             not np.array_equal(mine, theirs)
             for name in joint.free

@@ -7,6 +7,7 @@ posterior is simple enough to approximate.
 
 import math
 from dataclasses import dataclass, replace
+from itertools import permutations, product
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -16,6 +17,17 @@ from emvb.bounds.marginal.replicates import Draws
 from emvb.inference.density import Density
 from emvb.priors import Beliefs
 from emvb.priors.block import by_component
+
+
+def log_relabellings(classes: list[Array]) -> float:
+    """ln of the number of orders that keep each class of exchangeable components in its places."""
+    return sum(math.lgamma(len(members) + 1) for members in classes)
+
+
+def every_order(classes: list[Array]) -> list[Array]:
+    """Those orders, for classes that hold every component between them."""
+    places = np.argsort(np.concatenate(classes))
+    return [np.concatenate(choice)[places] for choice in product(*map(permutations, classes))]
 
 
 def shuffle(density: Density, u: Array, rng: Rng) -> Array:
@@ -71,8 +83,7 @@ class Chamber:
 
     @property
     def log_copies(self) -> float:
-        relabellings = sum(math.lgamma(len(members) + 1) for members in self._classes)
-        return relabellings + self.density.joint.log_copies * self._has_others
+        return log_relabellings(self._classes) + self.density.joint.log_copies * self._has_others
 
     @property
     def _has_others(self) -> bool:
@@ -80,12 +91,9 @@ class Chamber:
         return bool(self.density.joint.log_copies and not self.density.joint.redundant)
 
     def _nearest(self, u: Array) -> Array:
-        density = self.density
-        return (
-            density.locate(density.joint.nearest(density.points(u), self.near))
-            if self._has_others
-            else u
-        )
+        if not self._has_others:
+            return u
+        return self.density.locate(self.density.joint.nearest(self.density.points(u), self.near))
 
     def contains(self, u: Array) -> Array:
         inside = self._in_order(component_traits(self.density, u))

@@ -37,12 +37,19 @@ def intervals(axes: Axes, results: Results, parameters: Sequence[int]) -> None:
     for row in rows[::2]:
         axes.axhspan(row - 0.5, row + 0.5, color=FAINT, alpha=0.35, linewidth=0, zorder=0)
     axes.axvline(0, color=SOFT, linewidth=0.6, zorder=1)
-    parts = (estimates.names[index].partition("[") for index in which)
-    names = [f"{shortened(block, 24)}\n[{shortened(place, 26)}" for block, _, place in parts]
-    axes.set_yticks(rows, names, fontsize=8.5)
+    axes.set_yticks(rows, [_stacked(estimates.names[index]) for index in which], fontsize=8.5)
     axes.tick_params(axis="y", length=0, labelcolor=INK)
     axes.set(xlim=(-1.05 * reach, 1.05 * reach), ylim=(len(rows) - 0.5, -0.5))
     axes.set_xlabel(f"sds from {origin}'s estimate")
+
+
+def _stacked(name: str) -> str:
+    """`block[a, b]` on two lines. Each index is cut on its own, so that all stay recognisable."""
+    block, bracket, rest = name.partition("[")
+    indices = rest.removesuffix("]").split(", ")
+    room = 30 if len(indices) == 1 else 13
+    place = shortened(", ".join(shortened(index, room) for index in indices), 34)
+    return shortened(block, 28) + f"\n[{place}]" * bool(bracket)
 
 
 def differences(axes: Axes, held: HeldOut) -> None:

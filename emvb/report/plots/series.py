@@ -49,7 +49,7 @@ def decoded(axes: Axes, opening: Opening, column: str) -> None:
     if 0 < len(levels) <= 10:
         axes.set_yticks(range(len(levels)), [shortened(level, 8) for level in levels])
     axes.set_ylabel(shortened(column, 22))
-    _over_time(axes, opening)
+    over_time(axes, len(opening.path), opening.breaks)
 
 
 def smoothed(axes: Axes, opening: Opening) -> None:
@@ -62,16 +62,20 @@ def smoothed(axes: Axes, opening: Opening) -> None:
     axes.set(ylim=(0, 1), ylabel="probability")
     if k <= len(PALETTE):
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=k, borderaxespad=0)
-    _over_time(axes, opening)
+    over_time(axes, len(opening.path), opening.breaks)
 
 
-def _over_time(axes: Axes, opening: Opening) -> None:
+def over_time(axes: Axes, steps: int, breaks: Array) -> None:
+    """Make the horizontal axis time, with an upright line where each later sequence starts."""
     upright = axes.get_xaxis_transform()
-    axes.vlines(opening.breaks - 0.5, 0, 1, transform=upright, color=SOFT, linewidth=0.5)
-    axes.set(xlim=(-0.5, len(opening.path) - 0.5), xlabel="step")
+    axes.vlines(breaks - 0.5, 0, 1, transform=upright, color=SOFT, linewidth=0.5)
+    axes.set(xlim=(-0.5, steps - 0.5), xlabel="step")
     # Fixed margins keep the time axes of stacked panels in line.
-    axes.get_figure(root=True).set_layout_engine("none")  # type: ignore[union-attr]
-    axes.set_position((0.09, 0.19, 0.89, 0.68))
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.set_layout_engine("none")
+    below, above = np.array([0.45, 0.3]) / figure.get_figheight()
+    axes.set_position((0.09, below, 0.89, 1 - below - above))
 
 
 def transitions(axes: Axes, fit: Fit) -> None:

@@ -13,6 +13,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.markers import MarkerStyle
 
 from emvb.arrays import Array
@@ -92,10 +93,12 @@ PALETTE = ("#332288", "#ddcc77", "#882255", "#88ccee", "#117733", "#cc6677", "#9
 _SETTINGS = {
     "text.parse_math": False,  # A column may well be called "$ per $100".
     "svg.fonttype": "none",
+    "font.family": "DejaVu Sans",
     "font.size": 9.5,
     "text.color": INK,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,  # Searching for a clear place would lay out every tick again.
     "axes.labelcolor": INK,
     "axes.edgecolor": SOFT,
     "axes.spines.top": False,
@@ -124,13 +127,17 @@ def styled() -> Iterator[None]:
 
 
 def panel(size: tuple[float, float] = PANEL) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Figure(figsize=size, layout=TightLayoutEngine(pad=0.4))
     return figure, figure.add_subplot()
 
 
 def svg(figure: Figure, name: str) -> str:
     """An <svg> element to put inline. `name` keeps its ids apart from other figures' on a page."""
     buffer = StringIO()
+    # Left to `savefig`, the layout would cost a whole extra drawing.
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
     with matplotlib.rc_context({"svg.hashsalt": ascii(name)}):
         figure.savefig(buffer, format="svg", transparent=True)
     width, height = 72 * figure.get_size_inches()
