@@ -102,7 +102,7 @@ def family_of(method: Method, problem: Problem) -> str | None:
     role = method.role or Role.MODE
     offered = [f for f in problem.joint(role).families if f != EXACT or problem.summable]
     if method.q == RESTRICTED:
-        offered = restricted_families(problem, role)
+        offered = problem.joint(role).restricted
     elif method.q == BEST:
         offered = [name for name in offered if name not in (MODE, DRAWS)]
     elif ":" in method.name and method.q in (MODE, DRAWS):
@@ -162,7 +162,7 @@ def _obstacle(method: Method, problem: Problem) -> str | None:
 
 
 def _no_such_step(method: Method, problem: Problem) -> str:
-    restricted = restricted_families(problem, method.role or Role.MODE)
+    restricted = problem.joint(method.role or Role.MODE).restricted
     if method.q in (EXACT, BEST):
         route = problem.route
         return (

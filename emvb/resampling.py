@@ -25,15 +25,16 @@ from emvb.progress import steps
 from emvb.protocols import DRAWS, EXACT, Q
 from emvb.results import Fit
 from emvb.results.display import Place, is_learned, places
-from emvb.tables import Grid, number
+from emvb.tables import Grid, Tabulated, number
 
 #: With fewer sequences than this, there are too few to resample, and they are simulated instead.
 _ENOUGH_SEQUENCES = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bootstrap:
-    """
+class Bootstrap(Tabulated):
+    """What `bootstrap` returns.
+
     Attributes:
         draws: Each block's estimate in each sound replicate, with components matched to the fit's.
         failures: How many replicates were degenerate or did not converge, and so are left out.
@@ -62,11 +63,10 @@ class Bootstrap:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("replicates", "failures", "parametric", "standard_errors")
-        return plain(
-            {name: getattr(self, name) for name in names} | {"intervals": self.intervals()}
-        )
+        record = {name: getattr(self, name) for name in names}
+        return plain(record | {"intervals": self.intervals()})
 
-    def _grid(self) -> Grid:
+    def grid(self) -> Grid:
         errors, ends, rows = self.standard_errors, self.intervals(), []
         for name, block, at in places(self.fit.joint):
             if block in errors and is_learned(self.fit.joint, Place(name, block, at)):
@@ -77,12 +77,6 @@ class Bootstrap:
         above = [f"Bootstrap: {self.replicates:,} {kind} data sets, and {self.failures:,} left out"]
         return Grid(("parameter", "estimate", "standard error", "2.5%", "97.5%"), rows, above)
 
-    def __repr__(self) -> str:
-        return self._grid().text()
-
-    def _repr_html_(self) -> str:
-        return self._grid().html()
-
 
 def bootstrap(
     fit: Fit,
@@ -92,26 +86,20 @@ def bootstrap(
     seed: int | None = 0,
     progress: bool = False,
 ) -> Bootstrap:
-    """Refit an `em`, `map` or `hard-em` fit to new versions of its data, starting from the fit.
+    """Refit an `em`, `map`, `hard-em` or `vem` fit to new versions of its data, starting from it.
 
     Args:
         parametric: Whether to simulate from the fit, keeping the pattern of missing cells, or to
             resample the rows (for an HMM, whole sequences). By default it resamples, unless there
             are fewer than 20 sequences.
     """
-    if (
-        not isinstance(fit, Fit)
-        or METHODS[fit.method].is_bayesian
-        or not fit.usable
-        or fit.q_family == DRAWS
-    ):
+    is_point = isinstance(fit, Fit) and not METHODS[fit.method].is_bayesian
+    if not (is_point and fit.usable and fit.q_family != DRAWS):
         raise InputError("bootstrap needs a usable fit by em, map or hard-em, or by vem")
     if not fit.model.layout.splits:
         raise InputError("the data are part of the model, so they cannot be resampled")
-    replicates, options = (
-        require_count("replicates", replicates, least=2),
-        Options(seed=seed, tol=1e-5),
-    )
+    replicates = require_count("replicates", replicates, least=2)
+    options = Options(seed=seed, tol=1e-5)
     problem, joint, rng = fit.conditional_problem, fit.joint, options.rng()
     data, q = problem.data, Q(fit.q_family or EXACT)
     edges = joint.layout.edges(data)
@@ -132,10 +120,8 @@ def bootstrap(
             sweep = Sweep(joint, problem.with_data(renew(rng)).condensed, problem.threads)
             best = climb(Ascent(sweep, q), start, stopping)
             if best.status == CONVERGED:
-                order = matcher.orders(best.beliefs)
-                found.append(
-                    joint.nearest(permuted(joint.blocks, best.beliefs, order), fit.beliefs)
-                )
+                matched = permuted(joint.blocks, best.beliefs, matcher.orders(best.beliefs))
+                found.append(joint.nearest(matched, fit.beliefs))
     if len(found) < 2:
         raise InputError("almost every replicate was degenerate; try a smaller k, or map")
     if failures := replicates - len(found):
@@ -161,16 +147,14 @@ def _resampler(data: Data, edges: Array, copies: Array) -> Callable[[Rng], Data]
 def _simulator(fit: Fit, data: Data, edges: Array, copies: Array) -> Callable[[Rng], Data]:
     units = np.repeat(np.arange(len(copies)), copies.astype(int))
     lengths = np.diff(edges)[units]
-    rows = np.repeat(edges[units] - np.cumsum(lengths) + lengths, lengths) + np.arange(
-        lengths.sum()
-    )
+    shifts = edges[units] - (np.cumsum(lengths) - lengths)
+    rows = np.arange(lengths.sum()) + shifts.repeat(lengths)
     template = data.unweighted().take(rows, None if fit.model.layout.unit == "row" else lengths)
 
     def simulate(rng: Rng) -> Data:
         labels, values = fit.joint.sample(fit.beliefs, lengths, rng, template.values)
         known = None if template.labels is None else np.where(template.labels < 0, -1, labels)
-        return replace(
-            template, values=np.where(np.isnan(template.values), np.nan, values), labels=known
-        )
+        values = np.where(np.isnan(template.values), np.nan, values)
+        return replace(template, values=values, labels=known)
 
     return simulate

@@ -1,5 +1,6 @@
 """EM by hand: each step, and each term of ln p(x; θ) = F(q, θ) + KL(q ‖ p(z | x; θ))."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,9 @@ from emvb.priors.block import guesses, public_values, read_points
 from emvb.priors.distribution import reveal
 from emvb.problem import Problem
 from emvb.protocols import EXACT, MODE, Q, Shard
+
+#: With no previous θ, an M-step that only climbs is repeated until it settles, at most this often.
+_MOST_SWEEPS = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,13 +114,12 @@ class EM:
         Student-t, whose own latent variables it sets, and where the M-step only climbs.
         """
         beliefs = guesses(self._joint.blocks) if theta is None else self._points(theta)
-        for _ in range(1 if theta is not None else 500):
-            before, statistics = self._expect(q, beliefs)
-            beliefs = self._joint.update(statistics, beliefs)
-            if theta is None and not abs(self._expect(q, beliefs)[0] - before) > 1e-13 * abs(
-                before
-            ):
+        before = np.inf
+        for _ in range(1 if theta is not None else _MOST_SWEEPS):
+            value, statistics = self._expect(q, beliefs)
+            if math.isclose(value, before, rel_tol=1e-13) or math.isnan(value):
                 break
+            beliefs, before = self._joint.update(statistics, beliefs), value
         return self._public(beliefs)
 
     @numerics()

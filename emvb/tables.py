@@ -1,6 +1,7 @@
 """Small tables for terminals and notebooks. Every cell is text, whatever it looks like."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -77,6 +78,19 @@ class Grid:
         above = "<br>".join(map(escape, self.above))
         notes = "".join(f"<p>{escape(line)}</p>" for line in self._after)
         return f"<div><p>{above}</p>{table}{notes}</div>"
+
+
+class Tabulated(ABC):
+    """A result that shows itself as a table, in a terminal and in a notebook."""
+
+    @abstractmethod
+    def grid(self) -> Grid: ...
+
+    def __repr__(self) -> str:
+        return self.grid().text()
+
+    def _repr_html_(self) -> str:
+        return self.grid().html()
 
 
 def some(names: Sequence[str], most: int = 30) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from emvb.data import Data
 from emvb.errors import InputError
-from emvb.inference.sweep import Sweep
+from emvb.kernels.simd import padded
 from emvb.methods import Method
 from emvb.models.labels import LabelJoint
 from emvb.priors import Role
@@ -18,18 +18,18 @@ from emvb.results import Fit
 
 #: Two components are duplicates if, on their own rows, their log-densities differ by less.
 DUPLICATE_NATS = 0.02
-_WITNESSES = 200
+#: They are compared on about this many rows, if no more than so many of them are in use.
+_WITNESSES, _MOST_COMPARED = 200, 100
 
 
 def require_enough_rows(problem: Problem, method: Method) -> None:
     """Without a prior, there must be a distinct row for each component."""
     joint = problem.joint(method.role or Role.MODE)
-    k, learned = (
-        joint.k,
-        isinstance(joint, LabelJoint) and set(joint.free) & set(joint.family.blocks),
-    )
-    if method.role is not Role.MAXIMUM or not learned or problem.model.sequential:
+    if method.role is not Role.MAXIMUM or not isinstance(joint, LabelJoint):
         return
+    if problem.model.sequential or set(joint.free).isdisjoint(joint.family.blocks):
+        return
+    k = joint.k
     seen = _distinct_rows(problem.condensed.glimpse, k)
     if len(seen) < k:
         seen = seen.union(*problem.condensed.map(partial(_distinct_rows, enough=k)))
@@ -46,7 +46,7 @@ def _distinct_rows(data: Data, enough: int) -> set[bytes]:
     start, size = 0, 2 * enough
     while len(seen) < enough and start < len(data):
         rows = np.ascontiguousarray(data.values[start : start + size], dtype=float) + 0.0
-        seen.update(np.unique(rows.view(f"V{rows[0].nbytes}")).tolist())
+        seen.update(rows.view(f"V{rows[0].nbytes}").ravel().tolist())
         start, size = start + size, min(4 * size, 2**16)
     return seen
 
@@ -74,14 +74,11 @@ def _about_components(problem: Problem, fit: Fit, joint: LabelJoint) -> Iterator
     unidentified = not problem.model.sequential and joint.size > table
     if fit.status != "converged" and not unidentified:
         return
-    pairs = _likeness(problem, fit, joint) if joint.k > 1 else []
+    pairs = _likeness(problem.condensed.glimpse, fit, joint)
     twins = [pair for gap, pair in pairs if gap < DUPLICATE_NATS]
     if unidentified:
-        closest = (
-            f"; classes {_listed([pairs[0][1]])} are the nearest to duplicates"
-            if pairs and not twins
-            else ""
-        )
+        nearest = _listed([pair for _, pair in pairs[:1] if not twins])
+        closest = nearest and f"; classes {nearest} are the nearest to duplicates"
         yield (
             f"the model is not identified: it has {joint.size} free parameters, but the table of "
             f"possible rows has only {table:.0f} free cells, so many estimates fit equally well"
@@ -95,20 +92,16 @@ def _listed(pairs: list[tuple[int, int]]) -> str:
     return "; ".join(f"{i} and {j}" for i, j in pairs[:10])
 
 
-def _likeness(problem: Problem, fit: Fit, joint: LabelJoint) -> list[tuple[float, tuple[int, int]]]:
+def _likeness(data: Data, fit: Fit, joint: LabelJoint) -> list[tuple[float, tuple[int, int]]]:
     """Pairs of components in use, nearest first, by the gap between their log-densities."""
-    data, family = problem.condensed.glimpse, joint.family
-    rows = Data(data.values[:: 1 + len(data) // max(_WITNESSES, 10 * joint.k)], data.columns)
-    potential, sweep = family.potential(fit.predictor.centre), Sweep(fit.joint, rows, 1)
-    tables = sweep.map(
-        lambda shard: family.score(potential, shard.encoded).table[0, :, : shard.size]
-    )
-    scores = np.concatenate(list(tables), axis=1)
-    claims = np.exp(scores - scores.max(axis=0))
-    used = np.flatnonzero(fit.counts >= UNUSED)
-    if len(used) > 100:
+    used, family = np.flatnonzero(fit.counts >= UNUSED), joint.family
+    if not 1 < len(used) <= _MOST_COMPARED:
         return []
-    first, second = np.array(list(combinations(used, 2)), dtype=int).reshape(-1, 2).T
+    cells = data.cells(slice(None, None, 1 + len(data) // max(_WITNESSES, 10 * len(used))))
+    scored = family.score(family.potential(fit.predictor.centre), family.encode(padded(cells)))
+    scores = scored.table[0, :, : cells.shape[1]]
+    claims = np.exp(scores - scores.max(axis=0))
+    first, second = np.array(list(combinations(used, 2))).T
     relevance = claims[first] + claims[second]
     gaps = (np.minimum(np.abs(scores[first] - scores[second]), 50) * relevance).sum(axis=1)
     gaps = np.fmin(gaps / relevance.sum(axis=1), np.inf)

@@ -61,13 +61,9 @@ def initial_beliefs(ascent: Ascent, init: Any) -> Beliefs:
     centre = public_values(init.joint.blocks, init.predictor.centre)
     given = {name: values[0] for name, values in centre.items()}
     points = read_points(blocks, given, ascent.sweep.joint.quantities)
-    fixed = {
-        name: point for name, point in guesses(blocks).items() if blocks[name].role is Role.FIXED
-    }
-    own = init.beliefs | fixed
-    return (
-        own if METHODS[init.method].role is Role.POSTERIOR and States(ascent).fits(own) else points
-    )
+    own = init.beliefs | guesses({n: b for n, b in blocks.items() if b.role is Role.FIXED})
+    is_posterior = METHODS[init.method].role is Role.POSTERIOR
+    return own if is_posterior and States(ascent).fits(own) else points
 
 
 def adopted(problem: Problem, ascent: Ascent, beliefs: Beliefs) -> Beliefs:

@@ -24,7 +24,8 @@ DEFAULT_MAX_ITER = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """
+    """The keywords that every way of fitting takes.
+
     Attributes:
         seed: Fixes every random choice. None draws a fresh one.
         restarts: How many starts race. By default up to 30, as suits the model, or just
@@ -90,14 +91,10 @@ class Options:
 
     def suiting(self, method: Method) -> "Options":
         """These options without those that the method would refuse, for runs of several methods."""
-        trace, grow = (
-            not (method.is_bayesian or method.approximates_e_step),
-            method.role is Role.POSTERIOR,
-        )
+        trace = self.trace and not (method.is_bayesian or method.approximates_e_step)
+        grow = self.grow and method.role is Role.POSTERIOR
         batch = None if method.role is None or method.q == DRAWS else self.batch
-        return replace(
-            self, trace=self.trace and trace, grow=self.grow and grow, batch=batch, checkpoint=None
-        )
+        return replace(self, trace=trace, grow=grow, batch=batch, checkpoint=None)
 
     def advi_effort(self) -> "Effort":
         from emvb.inference.gaussian_q import Effort

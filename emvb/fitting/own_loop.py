@@ -95,9 +95,8 @@ def _optimise(problem: Problem, ascent: Ascent, stopping: Stopping, options: Opt
         return find_optimum(on_a_sample, rough, options)
 
     steps = online.STEPS if options.max_iter is None else options.max_iter
-    limits = replace(
-        stopping, max_iter=steps, tol=online.TOL if options.tol is None else options.tol
-    )
+    tol = online.TOL if options.tol is None else options.tol
+    limits = replace(stopping, max_iter=steps, tol=tol)
     return online.fit(ascent, first, options.batch, limits, options.rng())
 
 
@@ -128,10 +127,8 @@ def stopping_for(problem: Problem, method: Method, options: Options) -> Stopping
         least = joint.least_tol(Q(family_of(method, problem) or EXACT))
         stopping = replace(stopping, tol=max(stopping.tol, least))
     if method.q == MODE and isinstance(joint, LabelJoint):
-        return replace(
-            stopping,
-            accelerate=stopping.accelerate and not joint.is_conjugate(problem.data.glimpse),
-        )
+        closed_form = joint.is_conjugate(problem.data.glimpse)
+        return replace(stopping, accelerate=stopping.accelerate and not closed_form)
     return stopping
 
 

@@ -80,4 +80,4 @@ def _finite(values: Array) -> Array:
 
 
 def _norm(vectors: Array) -> Array:
-    return np.sqrt((vectors * vectors).sum(axis=-1))
+    return np.sqrt(np.vecdot(vectors, vectors))

@@ -4,6 +4,7 @@ This is the density of the PyMC model, in the same coordinates and order. Its gr
 E-step: by Fisher's identity, ∇ ln p(x; θ) = ∇ Q(θ, θ_old) at θ = θ_old.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,25 @@ from emvb.protocols import EXACT_Q, Q
 _NUDGE = 1e-4
 #: The logit of the largest double below 1.
 _LAST_LOGIT = 36.0
+
+
+class Stencil:
+    """The points `u` a small nudge to either side of a centre, along each coordinate in turn."""
+
+    def __init__(self, centre: Array, steps: Array) -> None:
+        self.steps, nudges = steps, np.diag(_NUDGE * steps)
+        above, below = centre + nudges, centre - nudges
+        self.u, self._widths = np.concatenate([above, below]), (above - below).diagonal()[:, None]
+
+    def derivatives(self, values: Array) -> Array:
+        """(size, outputs) central differences of a function's values at `u`."""
+        values, size = flatten(values), len(self.steps)
+        return (values[:size] - values[size:]) / self._widths
+
+
+def downwards(hessian: Array) -> Array:
+    """Minus a Hessian from differences of gradients, made symmetric."""
+    return -(hessian + hessian.T) / 2
 
 
 class Density:
@@ -94,9 +114,9 @@ class Density:
     def slope(self, statistics: Any, points: Beliefs) -> Array:
         """The gradient in u of Q + ln prior, with no Jacobian term."""
         gradient = np.empty((batch_size(points), self.size))
-        for name, slot in self.slots.items():
-            natural = self.joint.gradient(name, statistics, points)
-            gradient[:, slot] = self.blocks[name].support.pull_back(points[name].mean, natural)
+        for name, natural in self.joint.gradients(self.slots, statistics, points).items():
+            support = self.blocks[name].support
+            gradient[:, self.slots[name]] = support.pull_back(points[name].mean, natural)
         return gradient
 
     def value_and_gradient(self, u: Array, jacobian: bool = True) -> tuple[Array, ...]:
@@ -125,17 +145,14 @@ class Density:
             steps[slot] = block.support.steps(points[name].mean, unit)[0]
         return steps
 
-    def differentiate(self, function: Any, centre: Array) -> Array:
+    def differentiate(self, function: Callable[[Array], Array], centre: Array) -> Array:
         """(size, outputs) the derivatives of a batched function, by central differences."""
-        nudges = np.diag(_NUDGE * self.steps(centre))
-        above, below = centre + nudges, centre - nudges
-        high, low = np.split(flatten(function(np.concatenate([above, below]))), 2)
-        return (high - low) / (above - below).diagonal()[:, None]
+        stencil = Stencil(centre, self.steps(centre))
+        return stencil.derivatives(function(stencil.u))
 
-    def curvature(self, centre: Array, jacobian: bool = True) -> Array:
-        """Minus the Hessian."""
-        hessian = self.differentiate(lambda u: self.value_and_gradient(u, jacobian)[1], centre)
-        return -(hessian + hessian.T) / 2
+    def curvature(self, centre: Array) -> Array:
+        """Minus the Hessian of ln p(x, u)."""
+        return downwards(self.differentiate(lambda u: self.value_and_gradient(u)[1], centre))
 
 
 def _or_impossible(values: Array) -> Array:

@@ -8,15 +8,17 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.inference import moves
-from emvb.inference.loop import CONVERGED, Stopping
+from emvb.inference.loop import CONVERGED, Runs, Stopping
 from emvb.inference.optimum import Leader
-from emvb.inference.race import AGREEMENT, race, standings
+from emvb.inference.race import AGREEMENT, race, run_off, standings, trial
 from emvb.inference.starts import Partitions, Starts
 
 #: Past this many nanoseconds for one E-step, there are fewer starts and moves.
 COSTLY = 3e6
 #: The nanoseconds that any step spends in the interpreter.
 _OVERHEAD = 2e5
+#: The first so many partitions end the search, if enough of them find the same clear-cut clusters.
+_HEAT, _QUORUM = 10, 3
 
 
 class Challenge(NamedTuple):
@@ -37,19 +39,33 @@ class Challenge(NamedTuple):
 
 def explore(starts: Starts, stopping: Stopping, restarts: int | None, grow: bool) -> Leader:
     """The best run from fresh starts or, if `grow`, from one that has a single component."""
-    if grow and isinstance(starts, Partitions):
-        first = starts.from_guesses([lambda: np.eye(starts.k, 1).repeat(len(starts.data), axis=1)])
-    else:
-        first = starts.fresh(restarts or max(_afford(starts, starts.states.joint.restarts), 1))
-    leader = Leader.of(race(starts.states, first, stopping))
+    count = restarts or max(_afford(starts, starts.states.joint.restarts), 1)
+    if not isinstance(starts, Partitions):
+        opening = race(starts.states, starts.fresh(count), stopping)
+        return _improve(Leader.of(opening), starts, _OWN_MOVES)
+    if grow:
+        whole = starts.from_guesses([lambda: np.eye(starts.k, 1).repeat(len(starts.data), axis=1)])
+        return _improve(Leader.of(race(starts.states, whole, stopping)), starts, _SPLIT_AND_MERGE)
 
-    challenge = _SPLIT_AND_MERGE if isinstance(starts, Partitions) else _OWN_MOVES
+    heat = restarts or min(count, _HEAT)
+    leader = Leader.of(runs := trial(Runs(starts.states, starts.fresh(heat), stopping)))
+    if leader.supporters >= _QUORUM and moves.is_clear_cut(starts, _labels(leader)):
+        runs.complete(np.arange(heat) == leader.run)
+        if leader.status == CONVERGED:
+            return leader
+    if count > heat:
+        runs.admit(starts.fresh(count - heat))
+    return _improve(Leader.of(run_off(runs)), starts, _SPLIT_AND_MERGE)
+
+
+def _improve(leader: Leader, starts: Starts, challenge: Challenge) -> Leader:
+    """Race moves away from the leader, for as long as they beat it."""
     tries, work = challenge.tries, challenge.work
     while tries and work > 0 and leader.status == CONVERGED:
         if (proposed := challenge.propose(starts, leader)) is None:
             break
         bar = leader.value + challenge.margin
-        rivals, tries = race(starts.states, proposed, stopping, bar), tries - 1
+        rivals, tries = race(starts.states, proposed, leader.runs.stopping, bar), tries - 1
         work -= rivals.iterations.sum() * (starts.states.ascent.work + _OVERHEAD)
         if standings(rivals).max() > bar:
             leader, tries = leader.beaten_by(rivals), challenge.tries
@@ -61,24 +77,20 @@ def _afford(starts: Starts, usual: int) -> int:
     return round(usual * min(max(COSTLY / starts.states.ascent.work, 0.2), 1.0))
 
 
-def _has_majority(leader: Leader, least: int) -> bool:
-    """Whether most of the starts, and more than `least`, ended where the leader did."""
-    agreed = np.abs(leader.opening.value - leader.value) < AGREEMENT
-    return not leader.moves and int(np.count_nonzero(agreed)) > max(least, len(agreed) / 2)
+def _labels(leader: Leader) -> Array:
+    """(k, rows) q(z)."""
+    sweep = leader.runs.states.sweep
+    return sweep.marginals(leader.beliefs)[0] / sweep.data.frequencies()
 
 
 def _split_and_merge(starts: Partitions, leader: Leader) -> Array | None:
-    if starts.k == 1:
-        return None
-    q = starts.states.sweep.marginals(leader.beliefs)[0] / starts.weights
-    # Two distinct components on which most starts agree leave nothing for a move to find.
-    if starts.k == 2 and _has_majority(leader, 5) and q.max(axis=0).mean() > 0.97:
+    if starts.k == 1 or moves.is_clear_cut(starts, q := _labels(leader)):
         return None
     return starts.from_guesses(moves.propose(starts, q, _afford(starts, max(12, 3 * starts.k))))
 
 
 def _own_moves(starts: Starts, leader: Leader) -> Array | None:
-    if _has_majority(leader, 3):
+    if not leader.moves and leader.supporters > max(3, len(leader.opening.value) / 2):
         return None
     count = max(_afford(starts, 8), 2)
     points = starts.states.joint.rivals(leader.beliefs, starts.data, count, starts.rng)

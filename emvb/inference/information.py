@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 
 from emvb.arrays import Array, Parameters
-from emvb.inference.density import Density
+from emvb.inference.density import Density, Stencil, downwards
 from emvb.priors import Beliefs, Point
-from emvb.priors.supports import flatten
+from emvb.priors.supports import Count
 
 #: An entry is on the edge when fewer rows than this would notice it being moved there.
 _EDGE_ROWS = 1e-3
 _EDGE_EVENTS = 0.1
 #: A direction with a smaller share of its complete information is not identified.
 _FLAT = 1e-6
+#: No more than this multiple of a coordinate's observed information is counted as complete.
+_MOST_HIDDEN = 1e8
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +53,15 @@ def information(density: Density, beliefs: Beliefs) -> Information:
     points = density.points(centre[None])
     statistics = density.ascent.e_step(points).statistics
     edge = {name: _on_edge(density, name, statistics, points) for name in blocks}
-    basis = _interior_basis(density, centre, edge)
-    observed = basis.T @ density.curvature(centre, jacobian=False) @ basis
-    complete = basis.T @ _complete_information(density, statistics, centre) @ basis
+    stencil = Stencil(centre, density.steps(centre))
+    basis = _interior_basis(density, stencil, nudged := density.points(stencil.u), edge)
+    # In Q(θ, θ̂), θ moves and the statistics of the E-step at θ̂ stay.
+    gradients = density.value_and_gradient(stencil.u, False)[1], density.slope(statistics, nudged)
+    observed, complete = (basis.T @ downwards(stencil.derivatives(g)) @ basis for g in gradients)
+    # Next to a noise variance of 0, the complete information would drown all else in rounding.
+    most = _MOST_HIDDEN * (np.abs(observed.diagonal()) + density.sweep.data.n)
+    shrink = np.sqrt(most / np.fmax(complete.diagonal(), most))
+    complete *= np.outer(shrink, shrink)
 
     # Axes in which the complete information is the identity and the observed is diagonal.
     sizes, axes = np.linalg.eigh(np.nan_to_num(complete))
@@ -61,44 +69,31 @@ def information(density: Density, beliefs: Beliefs) -> Information:
     whitening = axes[:, informed] / np.sqrt(sizes[informed])
     shares, rotation = np.linalg.eigh(whitening.T @ np.nan_to_num(observed) @ whitening)
     directions, blind = basis @ whitening @ rotation, basis @ axes[:, ~informed]
-    # Next to a noise variance of 0, complete information is huge, and any share of it looks small.
+    # Where the complete information is huge, any share of it looks small.
     lengths = ((whitening @ rotation) ** 2).sum(axis=0)
     flat = (shares < _FLAT) & (shares < 1e-4 * density.sweep.data.n * lengths)
 
     errors, fractions, boundary = {}, {}, {}
-    for name, slopes in _slopes(density, centre).items():
+    for name, values in density.joint.report(nudged).items():
+        slopes, support = stencil.derivatives(values).T, density.joint.quantities[name].support
         loadings, inside = (slopes @ directions) ** 2, ((slopes @ basis) ** 2).sum(axis=1)
         variance = loadings[:, ~flat] @ (1 / shares[~flat])
         unknown = loadings[:, flat].sum(axis=1) > 1e-4 * loadings.sum(axis=1)
         unknown |= ((slopes @ blind) ** 2).sum(axis=1) > 1e-6 * inside
-        if name in density.joint.derived or blocks[name].support.mixes:
+        if name in density.joint.derived or support.mixes:
             # It is on the edge if nothing moves it but entries that are.
-            stuck = inside < 1e-6 * ((slopes * density.steps(centre)) ** 2).sum(axis=1)
+            stuck = inside < 1e-6 * ((slopes * stencil.steps) ** 2).sum(axis=1)
         else:
-            stuck = blocks[name].support.publish(edge[name]).astype(bool).ravel()
-        variance = np.where(unknown | stuck, np.nan, variance)
+            stuck = support.publish(edge[name]).astype(bool).ravel()
+        variance = np.where(unknown | stuck | isinstance(support, Count), np.nan, variance)
         fraction = np.clip(1 - loadings.sum(axis=1) / variance, 0, 1)
-        shape = density.joint.quantities[name].support.public_shape
         errors[name], fractions[name], boundary[name] = (
-            each.reshape(shape) for each in (np.sqrt(variance), fraction, stuck)
+            each.reshape(support.public_shape) for each in (np.sqrt(variance), fraction, stuck)
         )
     redundant = density.joint.redundant
     unidentified = max(int(flat.sum() + (~informed).sum()) - redundant, 0)
     missing = np.clip(1 - shares, 0, 1)[min(redundant, int(flat.sum())) :]
     return Information(errors, boundary, missing, fractions, unidentified)
-
-
-def _slopes(density: Density, centre: Array) -> Parameters:
-    """(entries, size) the derivatives in u of each quantity that is reported."""
-
-    def report(u: Array) -> Array:
-        return np.concatenate(
-            list(map(flatten, density.joint.report(density.points(u)).values())), 1
-        )
-
-    values = density.joint.report(density.points(centre[None]))
-    ends = np.cumsum([value.size for value in values.values()])[:-1]
-    return dict(zip(values, np.split(density.differentiate(report, centre).T, ends), strict=True))
 
 
 def _on_edge(density: Density, name: str, statistics: Any, points: Beliefs) -> Array:
@@ -120,26 +115,15 @@ def _on_edge(density: Density, name: str, statistics: Any, points: Beliefs) -> A
     return near & ~((events > _EDGE_EVENTS) & (np.abs(gap) < 0.5 * block.unit))
 
 
-def _interior_basis(density: Density, centre: Array, edge: Parameters) -> Array:
+def _interior_basis(density: Density, stencil: Stencil, nudged: Beliefs, edge: Parameters) -> Array:
     """(size, free) directions in u, of natural length, along which no edge entry moves."""
-    steps = density.steps(centre)
-    if not any(flags.any() for flags in edge.values()):
-        return np.diag(steps)
-
-    def held(u: Array) -> Array:
-        points = density.points(u)
-        odds = [
-            density.blocks[name].support.edge_coordinates(points[name].mean)[:, flags[0]]
-            for name, flags in edge.items()
-            if flags.any()
-        ]
-        return np.concatenate(odds, axis=1)
-
-    axes, sizes, _ = np.linalg.svd(density.differentiate(held, centre) * steps[:, None])
-    return steps[:, None] * axes[:, int((sizes > 1e-3).sum()) :]
-
-
-def _complete_information(density: Density, statistics: Any, centre: Array) -> Array:
-    """The curvature of Q(θ, θ̂): θ moves, and the statistics of the E-step at θ̂ stay."""
-    hessian = density.differentiate(lambda u: density.slope(statistics, density.points(u)), centre)
-    return -(hessian + hessian.T) / 2
+    held = [
+        density.blocks[name].support.edge_coordinates(nudged[name].mean)[:, flags[0]]
+        for name, flags in edge.items()
+        if flags.any()
+    ]
+    if not held:
+        return np.diag(stencil.steps)
+    steps = stencil.steps[:, None]
+    axes, sizes, _ = np.linalg.svd(stencil.derivatives(np.concatenate(held, axis=1)) * steps)
+    return steps * axes[:, int((sizes > 1e-3).sum()) :]

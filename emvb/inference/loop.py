@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import Self
 
 import numpy as np
 
@@ -25,6 +26,8 @@ _STOPS = ("gain", "parameters")
 _HALVINGS = 40
 #: A shortcut needs room for this many E-steps, and is tried again after a pause.
 _ROOM, _PAUSE = 45, 15
+#: A step that changes θ by less than this share gains about the default `tol`, or less.
+_STILL = 1e-5
 _ROUNDING = 4 * np.finfo(float).eps
 
 
@@ -82,16 +85,18 @@ class Runs:
         tries = stopping.accelerate and states.ascent.q.family == EXACT
         self._due = np.full(size, states.joint.patience if tries else np.inf, dtype=float)
         self._extrapolator = Extrapolator(states, size)
-        self._log: list[tuple[Array, Array, Array]] = []
+        self._log: list[tuple[Array, ...]] = []
         self._record(everyone := np.arange(size))
         self._finish(everyone[~np.isfinite(self.value)], FAILED, self.state)
+        if stopping.settled and stopping.tol and stopping.max_iter:
+            self._confirm_starts()
         for run in everyone[self._due == 0]:
             self._take_shortcut(run)
         self._enforce_limit(everyone)
 
     def advance(self, runs: Array) -> None:
         """Take some runs through one plain step and then, if allowed, one extrapolation."""
-        before, value = self.state[runs], self.value[runs]
+        before, value = self.state[runs, : self.states.size], self.value[runs]
         self._plain_step(runs)
         if self.stopping.accelerate:
             room = self.iterations[runs] + 2 <= self.stopping.max_iter
@@ -107,14 +112,35 @@ class Runs:
             best = int(np.argmax(values := np.where(sound, self.value, -np.inf)))
             watch.offer(self.states, self.state[best], values[best], self.iterations[best])
 
-    def complete(self) -> None:
-        while len(runs := np.flatnonzero(self.status == RUNNING)):
+    def unfinished(self, among: Array | bool = True) -> Array:
+        """Which runs are still going, of those in a mask."""
+        return np.flatnonzero((self.status == RUNNING) & among)
+
+    def complete(self, among: Array | bool = True) -> Self:
+        while len(runs := self.unfinished(among)):
             self.advance(runs)
+        return self
+
+    def admit(self, starts: Array) -> None:
+        """Begin more runs, after those that are under way."""
+        late = Runs(self.states, starts, self.stopping)
+        self._log += [(runs + len(self.value), *rest) for runs, *rest in late._log]
+        for own, other in ((self, late), (self._extrapolator, late._extrapolator)):
+            for name, array in vars(other).items():
+                if isinstance(array, np.ndarray):
+                    setattr(own, name, np.concatenate([getattr(own, name), array]))
 
     def history(self, run: int) -> Array:
         """(steps, 2) the iterations so far and F, after each of a run's accepted steps."""
         runs, iterations, values = map(np.concatenate, zip(*self._log, strict=True))
         return np.column_stack([iterations, values])[runs == run]
+
+    def _confirm_starts(self) -> None:
+        """End the runs whose first step hardly moves them, without the E-step that would follow."""
+        runs = self.unfinished(self.states.change(self.state, self.following) <= _STILL)
+        self.iterations[runs] = 1
+        self._record(runs)
+        self._finish(runs, CONVERGED, self.state)
 
     def _plain_step(self, runs: Array) -> None:
         value, counts, following = self._step_without_falling(runs)
@@ -147,10 +173,8 @@ class Runs:
 
     def _has_converged(self, runs: Array, gain: Array) -> Array:
         if self.stopping.stop == "parameters":
-            step = self.states.position(self.following[runs]) - self.states.position(
-                self.state[runs]
-            )
-            return np.linalg.norm(step, axis=1) < self.stopping.tol
+            here, there = (self.states.position(s[runs]) for s in (self.state, self.following))
+            return np.linalg.norm(there - here, axis=1) < self.stopping.tol
         if self.stopping.accelerate:
             remaining = np.maximum(gain * self._extrapolator.horizon[runs], self.progress[runs])
         else:

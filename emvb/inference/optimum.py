@@ -108,13 +108,15 @@ class Leader(NamedTuple):
         return self.runs.states.unpack(self.theta[None].copy())
 
     @property
+    def supporters(self) -> int:
+        """How many of the starts have come to the same height."""
+        return int(np.count_nonzero(np.abs(standings(self.opening) - self.value) < AGREEMENT))
+
+    @property
     def tally(self) -> Tally:
-        opening = self.opening
-        agreed = np.count_nonzero(np.abs(standings(opening) - self.value) < AGREEMENT)
-        reasons, rows = opening.reasons[opening.status == DEGENERATE], opening.states.sweep.data
-        return Tally(
-            len(opening.value), int(agreed), len(reasons), self.moves, len(rows), *reasons[:1]
-        )
+        opening, rows = self.opening, len(self.runs.states.sweep.data)
+        lost = opening.reasons[opening.status == DEGENERATE]
+        return Tally(len(opening.value), self.supporters, len(lost), self.moves, rows, *lost[:1])
 
     def optimum(self) -> Optimum:
         """The run, with its components in the standard order."""

@@ -10,17 +10,25 @@ from emvb.inference.states import States
 AGREEMENT = 0.01
 
 _TRIAL_ITERATIONS = 6
-_QUORUM = 13
 
 
 def race(states: States, starts: Array, stopping: Stopping, bar: float = -np.inf) -> Runs:
-    """Advance the runs that could still win, and beat `bar`, until all of those have finished.
+    """Runs from the starts, of which all that could win, and beat `bar`, have finished."""
+    return run_off(Runs(states, starts, stopping), bar)
 
-    The choice is made afresh each round, so if the leader collapses, those behind it resume.
-    """
-    runs = Runs(states, starts, stopping)
-    if len(starts) == 1:
-        runs.complete()
+
+def trial(runs: Runs) -> Runs:
+    """Give every run a few iterations, before any is judged."""
+    while len(young := runs.unfinished(runs.iterations < _TRIAL_ITERATIONS)):
+        runs.advance(young)
+    return runs
+
+
+def run_off(runs: Runs, bar: float = -np.inf) -> Runs:
+    """The hopeful are chosen afresh each round, so if the leader collapses, others resume."""
+    if len(runs.value) == 1:
+        return runs.complete()
+    trial(runs)
     while len(hopeful := _hopeful(runs, bar)):
         runs.advance(hopeful)
     return runs
@@ -32,15 +40,11 @@ def standings(runs: Runs) -> Array:
 
 
 def _hopeful(runs: Runs, bar: float) -> Array:
-    """The unfinished runs on trial, near enough to the lead, or gaining fast enough to reach it."""
-    if runs.iterations.max() < _TRIAL_ITERATIONS:
-        return np.flatnonzero(runs.status == RUNNING)
+    """The unfinished runs that are near the lead, or gaining fast enough to reach it."""
     standing = standings(runs)
     # A run that leads a converged one only by its last digits does not count as ahead of it.
     standing += _tie(standing) * (runs.status == CONVERGED)
     order = np.argsort(-standing, kind="stable")
-    if _is_decided(runs, standing, order[0]):
-        return order[:1][runs.status[order[:1]] == RUNNING]
     ranks, leads = np.empty(len(order)), np.ones(len(order), dtype=bool)
     leads[order[1:]] = standing[order[:-1]] - standing[order[1:]] > AGREEMENT
     ranks[order] = np.cumsum(leads[order])
@@ -50,22 +54,11 @@ def _hopeful(runs: Runs, bar: float) -> Array:
     reach = standing + np.maximum(runs.iterations, 30) * runs.progress + _patience(runs)
     # One that has come to rest just behind another would only repeat its last digits.
     shadows = ~leads & (runs.progress < AGREEMENT / 10)
-    alive = (ranks <= places) & (reach >= max(standing.max(), bar)) & ~shadows
-    return np.flatnonzero(
-        (runs.status == RUNNING) & (alive | (runs.iterations < _TRIAL_ITERATIONS))
-    )
+    return runs.unfinished((ranks <= places) & (reach >= max(standing.max(), bar)) & ~shadows)
 
 
 def _tie(standing: Array) -> float:
     return 1e-7 + 1e-13 * abs(top) if np.isfinite(top := standing.max()) else 0.0
-
-
-def _is_decided(runs: Runs, standing: Array, leader: int) -> bool:
-    """Two components leave few optima. Once most starts are at one, the stragglers only follow."""
-    agreed = np.count_nonzero(standing > standing[leader] - AGREEMENT)
-    enough = agreed >= max(2 * len(standing) / 3, _QUORUM)
-    tried = runs.iterations[leader] >= _TRIAL_ITERATIONS
-    return bool(enough and tried and runs.states.joint.k <= 2)
 
 
 def _patience(runs: Runs) -> Array:

@@ -68,7 +68,7 @@ class Partitions(Starts):
         careful, size = kind in (0, 2, 3), len(self.data)
         uniforms = self.rng.random((self.k, 2 + int(math.log(self.k)) if careful else 1))
         # Stressing a few columns finds clusters that the noise in the others would hide.
-        stress = self.rng.exponential(size=(len(self.points), 1)) ** 2
+        stress = self.rng.exponential(size=(len(self.points), 1)) ** 2 if kind == 2 else 1.0
         points, weights, codes = self._padded
 
         def guess() -> Array:

@@ -1,15 +1,17 @@
 """Beliefs as rows of one array, so that the loop can add, select and compare whole runs."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from emvb.arrays import Array
 from emvb.inference.em import Ascent
-from emvb.priors import Beliefs, Point, Role
+from emvb.priors import Beliefs, Block, Point, Role
 from emvb.priors.block import batch_size
-from emvb.priors.supports import flatten
+from emvb.priors.supports import Real, flatten
 
 _APPROACH = 0.99
 
@@ -80,12 +82,19 @@ class States:
         beliefs = self.unpack(states)
         return np.concatenate([flatten(b.typical) for b in beliefs.values()], axis=1) / self._units
 
+    def change(self, old: Array, new: Array) -> Array:
+        """The largest relative change in θ. Only a location counts as changing little near 0."""
+        here, there = self.position(old), self.position(new)
+        scale = np.abs(here) + self._by_entry(lambda block: isinstance(block.support, Real))
+        return np.where(here == there, 0, np.abs(there - here) / scale).max(axis=1, initial=0)
+
     @cached_property
     def _units(self) -> Array:
+        return self._by_entry(lambda block: block.unit)
+
+    def _by_entry(self, value: Callable[[Block], Any]) -> Array:
         blocks = self.joint.blocks.values()
-        return np.concatenate(
-            [(block.unit * np.ones(block.guess.shape)).ravel() for block in blocks]
-        )
+        return np.concatenate([np.full(b.guess.shape, value(b), float).ravel() for b in blocks])
 
     def short_of_edges(self, jump: Array, origin: Array) -> Array:
         """The jump, with no point covering more than `_APPROACH` of its way to the edge."""

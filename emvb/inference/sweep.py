@@ -119,7 +119,7 @@ class Sweep:
             if memory is None:
                 blank = np.full((batch_size(beliefs), slot.stop - slot.start), np.nan)
                 return step(shard._replace(memory=blank))
-            local = step(shard._replace(memory=(own := memory[:, slot].copy())))
+            local = step(shard._replace(memory=(own := np.ascontiguousarray(memory[:, slot]))))
             memory[:, slot] = own
             return local
 
@@ -252,6 +252,7 @@ def numerics() -> Iterator[None]:
     NaN is how a member of a batch reports failure, so NumPy need not warn of it. BLAS gets one
     thread, because the shards have the others and its sums would depend on their number.
     """
+    _keep_freed_memory()
     blas = nullcontext() if _inside.get() else _blas().limit(limits=1)
     token = _inside.set(True)
     try:
@@ -267,6 +268,14 @@ def numerics() -> Iterator[None]:
         raise
     finally:
         _inside.reset(token)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc unmaps free memory past twice the largest block yet freed, and to map a pass's arrays
+    afresh costs more than their arithmetic. Freeing an untouched block raises the mark to 64 MB.
+    """
+    np.empty(2**22 - 2**12)
 
 
 @cache

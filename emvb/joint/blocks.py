@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from emvb.arrays import Array, Parameters, Rng
 from emvb.layouts import Layout, Rows
 from emvb.priors import Beliefs, Role
-from emvb.priors.block import (
-    prior_beliefs,
-    sample_blocks,
-    total_penalty,
-)
+from emvb.priors.block import prior_beliefs, sample_blocks, total_penalty
 from emvb.priors.part import Part
 
 
@@ -27,12 +24,12 @@ class Parameterised(Part):
     prior: Parameters = field(default_factory=dict)
     layout: Layout = field(default_factory=Rows)
 
-    @property
+    @cached_property
     def free(self) -> list[str]:
         """The blocks that have anything to learn."""
         return [n for n, b in self.blocks.items() if b.role is not Role.FIXED and b.support.size]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of free coordinates."""
         return sum(self.blocks[name].support.size for name in self.free)

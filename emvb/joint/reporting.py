@@ -9,10 +9,7 @@ from emvb.data import Data
 from emvb.errors import InputError
 from emvb.joint.blocks import Parameterised
 from emvb.priors import Beliefs, Block
-from emvb.priors.block import (
-    permute,
-    public_values,
-)
+from emvb.priors.block import permute, public_values
 from emvb.priors.supports import Support
 from emvb.protocols import Fitted
 

@@ -7,9 +7,7 @@ from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.joint.blocks import Parameterised
 from emvb.priors import Beliefs
-from emvb.priors.block import (
-    batch_size,
-)
+from emvb.priors.block import batch_size
 from emvb.protocols import Fitted, Q
 
 SEARCH_ROWS = 10_000

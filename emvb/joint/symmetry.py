@@ -9,9 +9,7 @@ from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.joint.blocks import Parameterised
 from emvb.priors import Beliefs, Role
-from emvb.priors.block import (
-    batch_size,
-)
+from emvb.priors.block import batch_size
 
 
 class Symmetry(Parameterised):

@@ -32,7 +32,7 @@ class Role(Enum):
     MODE = auto()  # a point; penalty −ln p(θ)
     POSTERIOR = auto()  # a distribution; penalty KL(q(θ) ‖ p(θ))
 
-    @property
+    @cached_property
     def uses_prior(self) -> bool:
         return self in (Role.MODE, Role.POSTERIOR)
 
@@ -207,7 +207,7 @@ def read_points(
 
 def total_penalty(blocks: Mapping[str, Block], beliefs: Beliefs) -> Any:
     """What all the blocks take off F, for each member of the batch."""
-    return sum(block.penalty(beliefs[name], beliefs) for name, block in blocks.items())
+    return sum(b.penalty(beliefs[n], beliefs) for n, b in blocks.items() if b.role.uses_prior)
 
 
 def permuted(blocks: Mapping[str, Block], beliefs: Beliefs, orders: Array) -> Beliefs:

@@ -1,12 +1,12 @@
 """A part of a model that owns blocks: how it declares them, and how it updates them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from emvb.arrays import Array
+from emvb.arrays import Array, Parameters
 from emvb.data.profile import Profile
 from emvb.errors import InputError
 from emvb.priors.block import Beliefs, Block, Role
@@ -156,3 +156,7 @@ class Part:
         if (parent := self.blocks[name].parent) is not None:
             conditional = conditional.given(points[parent])
         return conditional.gradient(points[name].mean)
+
+    def gradients(self, names: Iterable[str], statistics: Any, points: Beliefs) -> Parameters:
+        """`gradient` in several blocks. A part whose blocks share work can do that once."""
+        return {name: self.gradient(name, statistics, points) for name in names}

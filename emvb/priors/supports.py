@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import expit, logit, softmax
+from scipy.special import expit, logit
 
 from emvb.arrays import Array
 from emvb.kernels.linalg import diagonal, whiten
@@ -151,6 +151,10 @@ class Real(Elementwise):
         return flatten(np.broadcast_to(unit, values.shape))
 
 
+class Count(Real):
+    """A number of things, such as the factors in use. It is reported with no error."""
+
+
 @dataclass(frozen=True)
 class Positive(Elementwise):
     """Positive numbers. A point estimate stops at `ceiling`, where the likelihood is flat."""
@@ -227,7 +231,9 @@ class Simplex(Support):
 
     def constrain(self, u: Array) -> Array:
         logs = u.reshape(len(u), *self.free_shape)
-        return softmax(np.concatenate([logs, -logs.sum(axis=-1, keepdims=True)], axis=-1), axis=-1)
+        logs = np.concatenate([logs, -logs.sum(axis=-1, keepdims=True)], axis=-1)
+        odds = np.exp(logs - logs.max(axis=-1, keepdims=True))
+        return odds / odds.sum(axis=-1, keepdims=True)
 
     def unconstrain(self, values: Array) -> Array:
         logs = np.log(values)
@@ -239,8 +245,9 @@ class Simplex(Support):
         return flatten(by_log[..., :-1] - by_log[..., -1:])
 
     def log_jacobian(self, values: Array) -> tuple[Array, Array]:
-        each = np.log(values).sum(axis=-1) + np.log(self.shape[-1])
-        return flatten(each).sum(axis=1), self.pull_back(values, 1 / values)
+        k = self.shape[-1]
+        each = np.log(values).sum(axis=-1) + math.log(k)
+        return flatten(each).sum(axis=1), flatten(k * (values[..., -1:] - values[..., :-1]))
 
 
 @dataclass(frozen=True)
@@ -294,12 +301,13 @@ class Covariances(Support):
     def _triangle(self) -> tuple[Array, Array]:
         return np.tril_indices(self.b)
 
-    def _lower(self, matrices: Array) -> Array:
-        return flatten(matrices[..., *self._triangle])
+    @cached_property
+    def _on_diagonal(self) -> Array:
+        return np.eye(self.b, dtype=bool)
 
     def _by_entry(self, on: Array, off: Array) -> Array:
         """Coordinates that take `on` for the factor's diagonal and `off` below it."""
-        return self._lower(np.where(np.eye(self.b, dtype=bool), on, off))
+        return flatten(np.where(self._on_diagonal, on, off)[..., *self._triangle])
 
     @staticmethod
     def _root(values: Array) -> Array:
@@ -307,9 +315,9 @@ class Covariances(Support):
         return values @ whiten(values)[0].mT
 
     def constrain(self, u: Array) -> Array:
-        root, index = np.zeros((len(u), *self.shape)), np.arange(self.b)
+        root = np.zeros((len(u), *self.shape))
         root[..., *self._triangle] = u.reshape(len(u), *self.free_shape)
-        root[..., index, index] = np.exp(root[..., index, index])
+        np.exp(root, out=root, where=self._on_diagonal)
         return root @ root.mT
 
     def unconstrain(self, values: Array) -> Array:

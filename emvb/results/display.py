@@ -1,6 +1,7 @@
 """A fit as named entries and as a small table."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -107,7 +108,9 @@ def all_notes(fit: "Fit") -> list[str]:
             "are not identified and have no standard error"
         )
     if known and (edge := [name for name, flags in known.boundary.items() if flags.any()]):
-        notes.append(f"what is on the boundary has no standard error: see {', '.join(edge)}")
+        notes.append(
+            f"some estimates of {', '.join(edge)} are on the boundary, and have no standard error"
+        )
     return notes
 
 
@@ -119,6 +122,7 @@ def bias_in_words(joint: "Joint", bias: Bias) -> str:
             errors = bias.standard_errors.get(place.block)
             if errors is not None and (error := errors[place.position]) > 0:
                 known[place] = abs(bias.difference[place.block][place.position]) / error
+    known = {place: shift for place, shift in known.items() if shift >= 0.005}
     spreads = {
         p: v for p, v in known.items() if isinstance(joint.quantities[p.block].support, Positive)
     }
@@ -159,9 +163,12 @@ def _facts(fit: "Fit") -> list[str]:
     return facts + fit.joint.headlines(fit.parameters)
 
 
-def _grid(fit: "Fit") -> Grid:
+def grid(fit: "Fit") -> Grid:
     rows, notes = list[tuple[str, ...]](), all_notes(fit)
+    is_long = next(islice(places(fit.joint), _MOST_SHOWN, None), None) is not None
     for entry in entries(fit):
+        if entry.estimate == entry.sd == 0 and is_long:  # Pruned, which a headline says.
+            continue
         if len(rows) == _MOST_SHOWN:
             notes.append("more parameters are in fit.summary(), or in the output of --json")
             break
@@ -169,11 +176,3 @@ def _grid(fit: "Fit") -> Grid:
     spread = "posterior sd" if fit.posterior_sd else "standard error"
     below = [f"Against exact EM, {bias_in_words(fit.joint, fit.bias)}."] if fit.bias else []
     return Grid(("parameter", "estimate", spread), rows, _facts(fit), notes, below=below)
-
-
-def as_text(fit: "Fit") -> str:
-    return _grid(fit).text()
-
-
-def as_html(fit: "Fit") -> str:
-    return _grid(fit).html()

@@ -14,19 +14,14 @@ from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.data.scan import parts_of
 from emvb.data.sources import to_table
-from emvb.errors import (
-    EmvbWarning,
-    InputError,
-    require_count,
-    require_keywords,
-    require_seed,
-)
+from emvb.errors import EmvbWarning, InputError, require_count, require_keywords, require_seed
 from emvb.frozen import plain
 from emvb.inference.sweep import numerics
 from emvb.models.simulation import Simulation, sequence_lengths
 from emvb.results import display
 from emvb.results.prediction import Predictor
 from emvb.results.record import Record
+from emvb.tables import Grid, Tabulated
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +31,12 @@ if TYPE_CHECKING:
 #: No training data reach this size, and its square is near the largest double.
 _LARGEST = 1e150
 
+# The attributes in `to_dict`.
+_ALWAYS = ("method", "status", "n", "missing", "columns", "iterations", "objective")
+_FIGURES = ("log_likelihood", "elbo", "elbo_se", "inertia", "bic", "aic", "n_parameters")
+_ESTIMATES = ("parameters", "posterior_sd", "bias", "counts", "prior")
+_IF_KNOWN = ("q_family", *_FIGURES, *_ESTIMATES, "starts", "trace", "seed", "timings")
+
 
 def _has_names(source: Any) -> bool:
     """Whether new data could hold the columns that had a role in training."""
@@ -43,7 +44,7 @@ def _has_names(source: Any) -> bool:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit(Record):
+class Fit(Record, Tabulated):
     """The result of `emvb.fit`: a `Record`, and what can be done with it.
 
     On new data, columns are matched by name, and results come in the order of the rows given.
@@ -64,7 +65,7 @@ class Fit(Record):
         data = self.model.read_new(source, self.profile, **roles)
         if data.label_names:
             data = data.with_label_names(self.label_names)
-        with numerics():
+        with np.errstate(all="ignore"):
             self.model.check(data)
             self._refuse_overflow(data)
         return data
@@ -87,19 +88,18 @@ class Fit(Record):
         named = {key: self.spec.roles[key] for key in self.spec.roles.keys() & {"sequence"}} | roles
         tables = streaming.tables_for(self.model, source, named)
         fit = replace(self, problem=None) if tables and tables.is_remote else self
+        predictor = replace(fit.predictor, threads=threads) if threads else fit.predictor
 
         def one(part: Any) -> T:
             rows = fit.read(part, **roles)
             if note := fit.joint.scoring_note(rows):
                 warnings.warn(note, EmvbWarning, stacklevel=2)
             with numerics():
-                return job(
-                    replace(fit.predictor, threads=threads) if threads else fit.predictor, rows
-                )
+                return job(predictor, rows)
 
-        return (
-            iter([one(source)]) if tables is None else streaming.in_parts(tables, one, keep=False)
-        )
+        if tables is None:
+            return iter([one(source)])
+        return streaming.in_parts(tables, one, keep=False)
 
     def _gather(
         self, source: Any, roles: dict[str, Any], job: Callable[[Predictor, Data], Array]
@@ -143,10 +143,8 @@ class Fit(Record):
             found = {"component": predictor.predict(rows)} if hard else predictor.columns(rows)
             if names:
                 spelled = np.array([*names, *[""] * predictor.joint.k], dtype=object)
-                found = {
-                    "component": found["component"],
-                    "label": spelled[found["component"]],
-                } | found
+                component = found["component"]
+                found = {"component": component, "label": spelled[component]} | found
             table = {}
             for name, values in found.items():
                 values = layout.arrange(rows, values)
@@ -197,30 +195,8 @@ class Fit(Record):
 
     def to_dict(self) -> dict[str, Any]:
         """The fit as strict JSON values, under the names of its attributes."""
-        always = ("method", "status", "n", "missing", "columns", "iterations", "objective")
-        optional = (
-            "q_family",
-            "log_likelihood",
-            "elbo",
-            "elbo_se",
-            "inertia",
-            "bic",
-            "aic",
-            "n_parameters",
-        )
-        rest = (
-            "parameters",
-            "posterior_sd",
-            "bias",
-            "counts",
-            "prior",
-            "starts",
-            "trace",
-            "seed",
-            "timings",
-        )
-        record = {"model": self.model.options} | {name: getattr(self, name) for name in always}
-        record |= {name: v for name in (*optional, *rest) if (v := getattr(self, name)) is not None}
+        record = {"model": self.model.options} | {name: getattr(self, name) for name in _ALWAYS}
+        record |= {name: v for name in _IF_KNOWN if (v := getattr(self, name)) is not None}
         if known := self.quick_information:
             record["standard_errors"] = self.standard_errors
             record["boundary"] = {
@@ -266,8 +242,5 @@ class Fit(Record):
         full_rank = self.method == "fullrank-advi" or not self.q.is_mean_field
         return to_approximation(self.conditional_problem, self.q, full_rank)
 
-    def __repr__(self) -> str:
-        return display.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return display.as_html(self)
+    def grid(self) -> Grid:
+        return display.grid(self)

@@ -44,7 +44,7 @@ class Labeller(Predictor):
 
         The second is left empty unless asked for.
         """
-        sweep = Sweep(self.joint, data.unweighted(), self.threads, keep=False)
+        sweep = self._sweep(data)
         densities, claims = np.empty(len(data)), np.empty((len(data), self.joint.k * marginals))
 
         def fill(shard: Shard) -> None:
@@ -62,10 +62,8 @@ class Labeller(Predictor):
     def _closed_form(self, sweep: Sweep, shard: Shard) -> tuple[Array, Array] | None:
         if self._is_points or self.sequential:
             return None
-        table = self.joint.family.predictive(
-            self.beliefs, padded(sweep.data.cells(shard.span.rows))
-        )
-        if table is None:
+        cells = padded(sweep.data.cells(shard.span.rows))
+        if (table := self.joint.family.predictive(self.beliefs, cells)) is None:
             return None
         self.joint.rule_out(table := np.ascontiguousarray(table), shard)
         structure = self.joint.structure
@@ -80,9 +78,8 @@ class Labeller(Predictor):
         top = np.full(len(shard.frequencies), -np.inf)
         mass, claims = np.zeros_like(top), np.zeros((self.joint.k, len(top)))
         for start in range(0, size, sweep.piece):
-            local = self.joint.local_step(take(self._draws, slice(start, start + sweep.piece)))(
-                shard
-            )
+            some = take(self._draws, slice(start, start + sweep.piece))
+            local = self.joint.local_step(some)(shard)
             scores = np.nan_to_num(local.normalisers, nan=-np.inf)
             top, previous = np.maximum(top, scores.max(axis=0)), top
             odds, fade = np.exp(scores - top), np.exp(previous - top)
@@ -97,9 +94,9 @@ class Labeller(Predictor):
 
     def labels(self, data: Data) -> Array:
         """The likeliest label of each row or, in a sequence, the likeliest path at the centre."""
-        if not self.sequential and not (self._is_points and batch_size(self.beliefs) == 1):
+        if not (self.sequential or self.is_one_point):
             return self.scores(data, marginals=True)[1].argmax(axis=1)
-        sweep = Sweep(self.joint, data.unweighted(), self.threads, keep=False)
+        sweep = self._sweep(data)
         infer, codes = self.joint.local_step(self.centre, MODE_Q), np.arange(self.joint.k)
         paths = sweep.map(lambda shard: codes @ infer(shard).marginals[0, :, : shard.size])
         return np.concatenate(list(paths)).astype(np.intp)

@@ -39,8 +39,14 @@ class Predictor:
     def _is_points(self) -> bool:
         return all(isinstance(belief, Point) for belief in self.beliefs.values())
 
+    @cached_property
+    def is_one_point(self) -> bool:
+        return self._is_points and batch_size(self.beliefs) == 1
+
     def draws(self, count: int, rng: Rng) -> Beliefs:
         """Up to `count` values of θ. A point estimate has only one."""
+        if self.is_one_point:
+            return self.beliefs
         if not self._is_points:
             return draw(self.joint.blocks, self.beliefs, count, rng)
         size = batch_size(self.beliefs)
@@ -53,16 +59,22 @@ class Predictor:
     @cached_property
     def centre(self) -> Beliefs:
         """One θ in the middle of the beliefs."""
+        if self.is_one_point:
+            return self.beliefs
         return {name: Point(b.typical.mean(axis=0)[None]) for name, b in self.beliefs.items()}
 
+    def _sweep(self, data: Data) -> Sweep:
+        """Over rows that each count once, and are read once."""
+        return Sweep(self.joint, data.unweighted(), self.threads, keep=False)
+
     def infer(self, data: Data, beliefs: Beliefs, q: Q = EXACT_Q) -> Iterator[tuple[Shard, Local]]:
-        sweep = Sweep(self.joint, data.unweighted(), self.threads, keep=False)
+        sweep = self._sweep(data)
         step = sweep.local(beliefs, q)
         return sweep.map(lambda shard: (shard, step(shard)))
 
     def average(self, data: Data, scores: Callable[[Beliefs, Shard], Array] | None = None) -> Array:
         """Rows that have only a joint score are averaged together, and share it equally."""
-        sweep = Sweep(self.joint, data.unweighted(), self.threads, keep=False)
+        sweep = self._sweep(data)
         if scores is None and not (route := self.joint.route(data)).affordable:
             raise InputError(f"scoring these rows would take {route.cost}: {route.reason}")
         each = self.joint.work(data) if scores is None else 0

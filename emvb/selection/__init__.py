@@ -35,6 +35,7 @@ def select(
     k: int | Iterable[int] = range(1, 7),
     covariance: str | Sequence[str] | None = None,
     *,
+    elbo: bool = True,
     folds: int = 5,
     evidence: bool = True,
     threads: int | None = None,
@@ -50,6 +51,7 @@ def select(
     Args:
         k: The numbers of components to try, in place of the model's own.
         covariance: The covariance types to try, or "all"; by default, the model's own.
+        elbo: Whether to fit each candidate by VB as well.
         folds: How many parts EM holds out in turn; 0 skips held-out scoring.
         evidence: Whether to estimate ln p(x) for each candidate.
 
@@ -65,7 +67,7 @@ def select(
     widest = max(models, key=size_of)
     problem = Problem.of(replace(spec, model=widest), data, threads, stream=True, **roles)
     candidates = tuple(
-        _assess(problem, each, settings, folds, evidence)
+        _assess(problem, each, settings, elbo, folds, evidence)
         for each in steps(models, "Candidates", progress, str)
     )
     if not any(each.em or each.vb for each in candidates):
@@ -100,7 +102,7 @@ def _variants(model: Model, k: Any, covariance: Any) -> list[Model]:
 
 
 def _assess(
-    whole: Problem, model: Model, options: Options, folds: int, evidence: bool
+    whole: Problem, model: Model, options: Options, elbo: bool, folds: int, evidence: bool
 ) -> Candidate:
     notes: list[str] = []
 
@@ -118,7 +120,7 @@ def _assess(
         return fit
 
     point = "em" if whole.with_model(model).summable else "vem"
-    em, vb, icl, score, truth = attempt(point), attempt("vb"), None, None, None
+    em, vb, icl, score, truth = attempt(point), attempt("vb") if elbo else None, None, None, None
     if em and em.usable and em.problem:
         icl = _icl(em, em.problem) if em.joint.has_labels else None
         if folds and (scores := held_out(em.problem, [point], options, folds)):

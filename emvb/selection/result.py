@@ -13,7 +13,7 @@ from emvb.held_out import Score
 from emvb.models import Model
 from emvb.problem import Problem
 from emvb.results import Fit
-from emvb.tables import Grid, nats, some
+from emvb.tables import Grid, Tabulated, nats, some
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,7 +71,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Selection:
+class Selection(Tabulated):
     """The `candidates`, and the `best` of them by each criterion."""
 
     problem: Problem
@@ -144,7 +144,7 @@ class Selection:
             candidate.score.minus(top.score).se if top and top.score and candidate.score else None
         )
 
-    def _grid(self) -> Grid:
+    def grid(self) -> Grid:
         rows = []
         for each in self.candidates:
             figures = each.figures
@@ -165,12 +165,6 @@ class Selection:
         key = "* marks the best. Held-out errors are of the difference from the best."
         notes = [f"{self.label(each)}: {note}" for each in self.candidates for note in each.notes]
         return Grid(header, rows, above, [*self.notes, *notes], below=[key, *self.verdict])
-
-    def __repr__(self) -> str:
-        return self._grid().text()
-
-    def _repr_html_(self) -> str:
-        return self._grid().html()
 
     def _curves(self, key: str) -> dict[str, list[tuple[int, float | None]]]:
         curves: dict[str, list[tuple[int, float | None]]] = {}
@@ -200,7 +194,7 @@ class Selection:
         """Write index.html and results.json into a folder, and return the page's path."""
         from emvb.report import page
 
-        grid, panels = self._grid(), [page.Plot(*panel) for panel in self._panels().items()]
+        grid, panels = self.grid(), [page.Plot(*panel) for panel in self._panels().items()]
         table = replace(grid, above=(), below=grid.below[:1])
         gallery = page.Gallery(panels, "Each criterion against k. The ring marks its choice.")
         sections = [page.Section("criteria", "Criteria", [*self.verdict, table, gallery])]

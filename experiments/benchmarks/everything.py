@@ -60,7 +60,7 @@ def at_each_size(name, make):
 
 def fits():
     def fitting(method):
-        short = {"draws": 200, "tune": 100, "chains": 1} if method == "nuts" else {}
+        short = {"draws": 400, "tune": 100} if method == "nuts" else {}
         return lambda spec, frame: partial(emvb.fit, spec, frame, method, threads=1, **short)
 
     first = catalogue.example(MODELS[0])

@@ -112,7 +112,8 @@ def test_a_simulated_multinomial_keeps_its_totals(rng):
 def test_init_counts_among_the_starts():
     model, x = Mixture(Gaussian(), 2), emvb.datasets.load("faithful")
     starts = emvb.fit(model, x, init=emvb.fit(model, x), restarts=10).starts
-    assert (starts.tried, starts.agreed) == (10, 10)
+    fresh = emvb.fit(model, x, restarts=9).starts
+    assert (starts.tried, starts.agreed) == (10, fresh.agreed + 1)
 
 
 @pytest.mark.parametrize("seed", range(6))
