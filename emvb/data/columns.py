@@ -46,12 +46,12 @@ class Column:
     def is_dates(self) -> bool:
         if self.cells.dtype != object:
             return not self.is_numeric
-        return 2 * sum(map(is_date, self._sample)) > len(self._sample)
+        return 2 * self._count(is_date) > self._sample.total()
 
     @property
     def is_mostly_numbers(self) -> bool:
         """Whether a text column looks meant to hold numbers."""
-        return 2 * sum(map(is_number_like, self._sample)) >= max(1, len(self._sample))
+        return 2 * self._count(is_number_like) >= max(1, self._sample.total())
 
     @cached_property
     def is_empty(self) -> bool:
@@ -61,11 +61,14 @@ class Column:
         return all(self.missing(slice(start, start + CHUNK_CELLS)).all() for start in starts)
 
     @cached_property
-    def _sample(self) -> list[str]:
+    def _sample(self) -> Counter[str]:
         """Filled cells from the whole length of a text column."""
         filled = self.cells[~self.missing()]
-        spread = filled[:: 1 + len(filled) // SAMPLE_ROWS]
-        return [cell for cell in spread if not is_missing(cell)]
+        spread = Counter(filled[:: 1 + len(filled) // SAMPLE_ROWS])
+        return Counter({cell: times for cell, times in spread.items() if not is_missing(cell)})
+
+    def _count(self, test: Callable[[str], bool]) -> int:
+        return sum(times for cell, times in self._sample.items() if test(cell))
 
     @cached_property
     def coded(self) -> tuple[Array, list]:

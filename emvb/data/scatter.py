@@ -65,9 +65,19 @@ class Scatter(NamedTuple):
         _, rest = self.about_origin(has_intercept)
         rest /= np.sqrt((rest * rest).sum(axis=0)) + np.finfo(float).tiny
         # With no intercept nothing is centred, so a real difference can be a tiny part of a column.
-        tolerance, kept = 1e-7 if has_intercept else 1e-11, np.zeros(len(self.centre), dtype=bool)
-        for j in range(len(kept)):
-            if (length := np.sqrt(rest[:, j] @ rest[:, j])) > tolerance:
-                kept[j], direction = True, rest[:, j] / length
-                rest[:, j:] -= direction[:, None] * (direction @ rest[:, j:])
-        return kept
+        return _independent(rest, 1e-7 if has_intercept else 1e-11)
+
+
+def _independent(columns: Array, tolerance: float) -> Array:
+    """Which columns have a part longer than `tolerance` outside the span of those kept before."""
+    rows, width = columns.shape
+    lengths = np.abs(np.linalg.qr(columns, mode="r").diagonal())
+    if width <= rows and (lengths > tolerance).all():
+        return np.ones(width, dtype=bool)
+    if width == 1 or not rows:
+        return np.zeros(width, dtype=bool)
+    # A dependent column spoils the QR of those after it, so each half is settled in turn.
+    left, right = columns[:, : width // 2], columns[:, width // 2 :]
+    kept = _independent(left, tolerance)
+    outside = np.linalg.qr(np.hstack([left[:, kept], right]), mode="r")[kept.sum() :, kept.sum() :]
+    return np.concatenate([kept, _independent(outside, tolerance)])

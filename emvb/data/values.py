@@ -5,6 +5,7 @@ import numbers
 import sys
 from collections.abc import Iterable
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ def to_cells(values: Any, name: str, keep_padding: bool = False) -> Array:
     if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "iuf":
         return values
     if is_instance(values, "pandas", "Series"):
+        if values.dtype.type is str or values.dtype.name == "category":
+            codes, distinct = values.array.factorize()
+            return _from_objects([*distinct.tolist(), None], name, keep_padding)[codes]
         values = _from_pandas(values)
     elif is_instance(values, "polars", "Series"):
         rounds = values.dtype.is_integer() and values.has_nulls()
@@ -81,8 +85,13 @@ def _from_objects(cells: list, name: str, keep_padding: bool) -> Array:
         # Rounding would merge long identifiers. As text they still convert if they are observed.
         if not (whole and (np.abs(values) >= LARGEST_EXACT_INTEGER).any()):
             return values
-    text = [None if type(cell) in absent else _to_text(cell, keep_padding) for cell in cells]
-    return np.array(text, dtype=object)
+
+    def spell(cell: Any) -> str | None:
+        return None if type(cell) in absent else _to_text(cell, keep_padding)
+
+    # Labels repeat. Other objects may not hash, or may be equal yet spelled apart, as 1 and True.
+    spelling = cache(spell) if kinds - absent <= {str, float} else spell
+    return np.fromiter(map(spelling, cells), object, len(cells))
 
 
 def _to_text(cell: Any, keep_padding: bool) -> str | None:
