@@ -29,7 +29,9 @@ GLIMPSE_ROWS, _GLIMPSE_CELLS = 20_000, 2**23
 _HEAD_ROWS = 5_000
 #: How many partitions' results, such as predictions, are fetched together.
 _AT_ONCE = 16
+#: How an error names a row, and how a note counts rows or cells.
 _ROW = re.compile(r"^row (\d+)")
+_COUNTED = re.compile(r"(\D*?)([\d,]*\d)( (?:empty )?(?:row|cell)\(s\).*)")
 
 
 def tables_for(
@@ -92,7 +94,7 @@ def read(model: Model, source: Any, roles: dict[str, Any]) -> Partitioned | None
     def training(table: Table) -> Data:
         if names:
             # In a part whose labels all look like numbers, they are still names.
-            labels = _role(table, others, "labels").as_written()
+            labels = role_column(table, others["labels"], "labels").as_written()
             table = replace(table, beside={**table.beside, "labels": labels})
         data = model.read_part(table, profile, **others)
         if len(data):
@@ -116,13 +118,11 @@ def read(model: Model, source: Any, roles: dict[str, Any]) -> Partitioned | None
     return replace(data, sample=sample)
 
 
-def _role(table: Table, roles: dict[str, Any], role: str) -> Column:
-    given = roles[role]
-    return role_column(table, table.name_of(given) if type(given) is int else given, role)
-
-
 def in_parts[T](tables: Parts[Table], function: Callable[[Table], T], keep: bool = True) -> Any:
-    """`transform`, or else `map`, with errors that count rows from the top of the source."""
+    """The function of each table, with errors that count rows from the top of the source.
+
+    The results are `Parts` if they are to be kept for many passes, and otherwise come in turn.
+    """
 
     def located(table: Table) -> T:
         with _counting(range(table.first_row, table.first_row + len(table))):
@@ -133,6 +133,7 @@ def in_parts[T](tables: Parts[Table], function: Callable[[Table], T], keep: bool
 
 @contextmanager
 def _counting(positions: Array | range) -> Iterator[None]:
+    """Renumber the row that an error names, from its place in a part to that in the source."""
     try:
         yield
     except InputError as error:
@@ -142,8 +143,11 @@ def _counting(positions: Array | range) -> Iterator[None]:
 
 def _schema(model: Model, tables: Parts[Table], roles: dict[str, Any]) -> Data:
     """The first rows, and later ones that show what those lack, read as usual."""
-    weights = partial(_role, roles=roles, role="weights") if "weights" in roles else None
-    sample = Witnesses.of(tables, _HEAD_ROWS, weights)
+
+    def column_of(role: str) -> Key:
+        return partial(role_column, given=roles[role], role=role)
+
+    sample = Witnesses.of(tables, _HEAD_ROWS, column_of("weights") if "weights" in roles else None)
 
     def as_usual() -> Data:
         with _counting(sample.positions):
@@ -164,14 +168,11 @@ def _schema(model: Model, tables: Parts[Table], roles: dict[str, Any]) -> Data:
         if name in names
     ]
     if "labels" in roles:
-        labelled.append((partial(_role, roles=roles, role="labels"), model.most_levels))
+        labelled.append((column_of("labels"), model.most_levels))
     if not labelled:
         return data
     sample = sample.with_levels(tables, labelled, [name for name in data.columns if name in names])
     return as_usual()
-
-
-_COUNTED = re.compile(r"(\D*?)([\d,]*\d)( (?:empty )?(?:row|cell)\(s\).*)")
 
 
 def _merged(notes: list[Any]) -> tuple[str, ...]:

@@ -79,6 +79,7 @@ def _in_two_passes(data: Data, levels: Array) -> Array:
             found.append(np.array([distinct, np.bincount(codes, weights)]))
         return found
 
+    # The bins below a quantile's fall short of its weight, which a value in its own makes up.
     found = np.full((len(edges), len(levels)), np.nan)
     for j, pieces in enumerate(zip(*data.map(fetch), strict=True)):
         values, weights = np.concatenate(pieces, axis=1)

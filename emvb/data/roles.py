@@ -16,11 +16,11 @@ UNKNOWN = -1
 
 
 def role_column(table: Table, given: Any, role: str) -> Column:
-    """The column that an option names, or the per-row values that it holds."""
+    """The column whose name or position an option gives, or the per-row values that it holds."""
     if role in table.beside:
         return table.beside[role]
-    if isinstance(given, str):
-        return table[given]
+    if isinstance(given, str) or type(given) is int:
+        return table[table.name_of(given)]
     if table.lengths is not None and isinstance(given, list | tuple) and np.ndim(given[:1]) > 1:
         given = np.concatenate([to_cells(part, role) for part in given])
     column = Column(role, to_cells(given, role))

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 
-from emvb.data import as_data, delimited, read_table
+from emvb.data import as_data, delimited, read_table, scan_table
 from emvb.errors import InputError
 
 nan = np.nan
@@ -241,6 +241,11 @@ def test_parquet_types(tmp_path):
     assert_array_equal(data.values, [[1, 1.5, 0], [nan, 2, 1]])
     assert data.lengths.tolist() == [1, 1]
     assert [note.split("'")[1] for note in data.notes] == ["tags", "when"]
+
+
+def test_a_wrong_option_is_refused_before_a_scan_begins():
+    with pytest.raises(InputError, match=r"no option 'sep'.*delimiter"):
+        scan_table("absent.csv", sep=";")
 
 
 def test_error_cells_are_missing_with_a_note(tmp_path):
