@@ -111,6 +111,7 @@ def compare(methods: str | None, out: Path | None, **flags: Any) -> None:
 @options.spec
 @option("--out", type=PATH, help="A folder for a report with plots.")
 @option("--folds", type=int, help="Held-out folds; 0 for none.  [default: 5]")
+@option("--elbo/--no-elbo", default=None, help="Whether to fit each k by VB as well.")
 @option("--evidence/--no-evidence", default=None, help="Whether to estimate it for each k.")
 @options.search
 def select(out: Path | None, **flags: Any) -> None:
@@ -118,7 +119,7 @@ def select(out: Path | None, **flags: Any) -> None:
     check_destination(out, folder=True)
     keys = spec_keys(flags)
     ks, types = sizes(keys.pop("k", "1..6")), keys.pop("covariance", None)
-    settings = fit_options(flags) | given(flags, "folds", "evidence")
+    settings = fit_options(flags) | given(flags, "folds", "elbo", "evidence")
     spec = emvb.Spec.from_keys(keys | {"k": 1})
     selection = emvb.select(spec, read_data(flags), ks, types, progress=True, **settings)
     show(selection, flags["as_json"])

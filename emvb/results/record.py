@@ -21,6 +21,7 @@ from emvb.methods import METHODS
 from emvb.models import Model, Spec
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import batch_size, public_values
+from emvb.priors.supports import Count
 from emvb.problem import Problem
 from emvb.protocols import DRAWS, EXACT, UNUSED, Q
 from emvb.results.bias import PASSES, Bias, against, exact_maximum
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from emvb.inference.gaussian_q import GaussianQ
     from emvb.stepwise import HalfStep
 
-#: `to_dict` and `save` include standard errors if they take at most about this many nanoseconds.
+#: Standard errors and the bias are found unasked if they take at most about so many nanoseconds.
 _QUICK = 5e9
 #: Derived quantities come from 4,000 draws, or fewer if those would hold this many numbers.
 _DRAWN_NUMBERS = 5_000_000
@@ -75,6 +76,8 @@ class Record:
         q_family: The family of q(z), under a method of emvb's own loop.
         lifted: Whether latent variables were among the coordinates of ADVI or NUTS.
         problem: The training data. A loaded fit has none.
+        stored_information, stored_bias, stored_derived, stored_prior: What a loaded fit answers
+            with, in place of working those out from the training data.
     """
 
     spec: Spec
@@ -175,7 +178,7 @@ class Record:
     @numerics()
     def latent_sd(self) -> Parameters:
         """The posterior standard deviations of the latent variables among the `parameters`."""
-        return {name: np.sqrt(value[0]) for name, value in self._kept("variance").items()}
+        return self._as_errors({n: np.sqrt(v[0]) for n, v in self._kept("variance").items()})
 
     @cached_property
     @numerics()
@@ -189,11 +192,18 @@ class Record:
             if batch_size(self.beliefs) > 1:
                 deviations[name] = support.publish(belief.mean).std(axis=0)
             else:
-                deviations[name] = support.deviations(belief, block.variance(belief, self.beliefs))[
-                    0
-                ]
+                variance = block.variance(belief, self.beliefs)
+                deviations[name] = support.deviations(belief, variance)[0]
         deviations |= {name: values.std(axis=0) for name, values in self.derived.items()}
-        return {name: np.asarray(sd) for name, sd in (deviations | self.latent_sd).items()}
+        return self._as_errors(deviations) | self.latent_sd
+
+    def _as_errors(self, deviations: Parameters) -> Parameters:
+        """Standard deviations as they are reported: a count of things has none."""
+        quantities = self.joint.quantities
+        return {
+            name: np.where(isinstance(quantities[name].support, Count), np.nan, sd)
+            for name, sd in deviations.items()
+        }
 
     @cached_property
     def information(self) -> Information | None:

@@ -191,6 +191,12 @@ def test_select_takes_ranges_and_types(tmp_path):
     assert "<svg" in (tmp_path / "report" / "index.html").read_text("utf-8")
 
 
+def test_select_can_leave_out_vb():
+    flags = ["select", FAITHFUL, "-k", "1..2", "--no-evidence", "--folds", 0]
+    assert "ELBO" in run(*flags).stdout
+    assert "ELBO" not in run(*flags, "--no-elbo").stdout
+
+
 def in_new_process(code, **env):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=os.environ | env)
     assert done.returncode == 0, done.stderr
