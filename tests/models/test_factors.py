@@ -6,6 +6,7 @@ from scipy import stats
 from sklearn.datasets import load_iris
 
 import emvb
+from emvb.inference.density import Stencil
 from emvb.inference.em import Ascent
 from emvb.inference.states import States
 from emvb.inference.sweep import numerics
@@ -116,7 +117,8 @@ def test_plain_iterations_are_rubin_and_thayers(kind):
 def test_the_gradient_is_that_of_the_log_posterior(kind):
     density = Problem.of(kind(2), simulated(30, missing=0.15)).density()
     centre = density.coordinates(read_points(density.blocks, any_parameters(kind)))
-    numeric = density.differentiate(lambda u: density(u)[:, None], centre[0])[:, 0]
+    stencil = Stencil(centre[0], density.steps(centre[0]))
+    numeric = stencil.derivatives(density(stencil.u))[:, 0]
     np.testing.assert_allclose(density.value_and_gradient(centre)[1][0], numeric, 1e-5, 1e-5)
 
 
@@ -361,6 +363,12 @@ def test_ppca_sees_past_a_column_in_far_larger_units():
     assert fit.parameters["noise_variance"] == pytest.approx(variances[2:].mean(), rel=1e-5)
 
 
+def test_the_count_of_factors_has_no_error():
+    x = simulated()
+    assert np.isnan(emvb.fit(emvb.PPCA(2), x).standard_errors["factors_in_use"])
+    assert np.isnan(emvb.fit(emvb.PPCA(2), x, "vb").posterior_sd["factors_in_use"])
+
+
 def test_ppca_names_a_constant_column():
     with pytest.warns(emvb.EmvbWarning, match="'flat': constant"):
         emvb.fit(emvb.PPCA(2), pd.DataFrame(simulated()).add_prefix("x").assign(flat=1.0))
@@ -401,3 +409,23 @@ def test_a_spare_factor_finds_the_best_of_many_optima(seed):
         start = {"loadings": rng.normal(size=(9, 4)), "noise_variances": rng.uniform(0.05, 1, 9)}
         found.append(emvb.fit(model, x, init=start, max_iter=60).log_likelihood)
     assert emvb.fit(model, x).log_likelihood > max(found) - 1e-4
+
+
+@pytest.mark.parametrize(("name", "k"), [("swiss", 2), ("USJudgeRatings", 6)])
+def test_the_start_itself_reaches_a_heywood_case(name, k):
+    x = r_table("datasets", name).drop(columns="rownames").to_numpy()
+    fit = emvb.fit(emvb.FactorAnalysis(k), x)
+    assert fit.information.boundary["noise_variances"].any()
+    assert fit.iterations <= 1
+    assert fit.log_likelihood == pytest.approx(log_densities(x, fit.parameters).sum(), abs=1e-7)
+    further = emvb.fit(emvb.FactorAnalysis(k), x, init=fit, tol=0, max_iter=20)
+    assert further.log_likelihood < fit.log_likelihood + 1e-5
+
+
+def test_map_loses_no_factor_by_the_luck_of_its_starts():
+    x, model = simulated(40, 10, 3, seed=7), emvb.FactorAnalysis(3)
+    nearest = emvb.fit(model, x, "map", init=emvb.fit(model, x))
+    assert nearest.parameters["factors_in_use"] == 3
+    for seed in range(4):
+        fit = emvb.fit(model, x, "map", seed=seed)
+        assert fit.objective.value == pytest.approx(nearest.objective.value, abs=1e-5)

@@ -10,7 +10,7 @@ from emvb.arrays import Array
 from emvb.joint import Joint
 from emvb.kernels.linalg import invert
 from emvb.models.factors import expansion, start, trouble
-from emvb.models.factors.scores import Sums, side_by_side
+from emvb.models.factors.scores import Sums, side_by_side, times
 from emvb.priors import Beliefs, Block, InverseGamma, Normal, Point, Role
 from emvb.priors.block import batch_size
 from emvb.priors.part import Setting
@@ -115,7 +115,7 @@ class FactorBlocks(Joint):
         slope = tau * sums.slope(side_by_side(beliefs["mean"], beliefs["loadings"]))[..., 1:]
         precision = tau[..., None] * sums.second[..., 1:, 1:]
         if precisions is None:
-            step = np.matvec(invert(sums.second[..., 1:, 1:]), slope / tau)
+            step = times(invert(sums.second[..., 1:, 1:]), slope / tau)
         else:
             ridge = precisions[:, None] / self.blocks["loadings"].prior.unit
             precision = precision + ridge[..., None] * np.eye(self.factors)
@@ -133,6 +133,16 @@ class FactorBlocks(Joint):
     def _floored(self, noise: Array) -> Point:
         return Point(np.maximum(noise, trouble.FLOOR * self.blocks[self.noise].unit))
 
+    def _bolder_noise(self, sums: Sums, beliefs: Beliefs) -> Any:
+        if sums.factorised:
+            return self.learn(self.noise, sums, beliefs)
+        block, old = self.blocks[self.noise], beliefs[self.noise]
+        shape, scale = self.conditional(self.noise, sums, beliefs).arrays.values()
+        rows = 2 * (shape + (block.role is not Role.POSTERIOR))
+        boost = expansion.noise_boost(sums, old.typical, 2 * scale / rows, rows)
+        new = block.learn(InverseGamma(shape, scale * boost), old)
+        return self._floored(new.mean) if self._is_unbounded(self.noise) else new
+
     def leap(self, statistics: Sums, beliefs: Beliefs) -> Beliefs:
         """The M-step, with MacKay's updates for the variances, and then parameter expansion."""
         new, roles = dict(beliefs), {name: block.role for name, block in self.blocks.items()}
@@ -144,12 +154,8 @@ class FactorBlocks(Joint):
             new["loadings"] = self._regress(statistics, new, precisions)
         else:
             new["loadings"] = self.learn("loadings", statistics, new)
-        new[self.noise] = self.learn(self.noise, statistics, new)
-        is_exact = not statistics.factorised and Role.POSTERIOR not in roles.values()
-        if self._is_unbounded(self.noise) and is_exact:
-            old = beliefs[self.noise].mean
-            boost = expansion.noise_boost(statistics, old.reshape(len(old), -1))
-            new[self.noise] = self._floored(new[self.noise].mean * boost.reshape(old.shape))
+        if roles[self.noise] is not Role.FIXED:
+            new[self.noise] = self._bolder_noise(statistics, new)
 
         second = statistics.total[:, 1:, 1:]
         if roles["mean"] is not Role.FIXED:

@@ -70,18 +70,16 @@ def rotated(sums: Sums, second: Array, loadings: Any, prior: Relevance | None) -
     return NormalRows(mean, inverse.mT @ loadings.precision @ inverse)
 
 
-def noise_boost(sums: Sums, noise: Array) -> Array:
-    """MacKay's update of the noise variances (batch, d or 1), as a multiple of EM's.
+def noise_boost(sums: Sums, old: Array, new: Array, rows: Array) -> Array:
+    """MacKay's update of the noise variances, as a multiple of EM's from `old` to `new`.
 
-    EM divides Σ E[e]² + Σ Var(e) by the rows, and nears a variance of 0 only as 1 / iterations.
+    EM divides Σ E[e]² + Σ Var(e) by the `rows`, and nears a variance of 0 only as 1 / iterations.
     MacKay divides Σ E[e]² by the rows less those that z has used up, and nears it geometrically.
     """
-    terms = sums.misfit, sums.hidden, np.broadcast_to(sums.count, sums.misfit.shape)
-    misfit, hidden, count = (t.reshape(*noise.shape, -1).sum(axis=2) for t in terms)
-    unexplained = 1 - hidden / (count * noise)
-    ratio = np.clip(misfit / (count * noise * unexplained), 1e-2, 1e2)
+    unexplained = 1 - sums.hidden.reshape(*old.shape, -1).sum(axis=-1) / (rows * old)
+    ratio = np.clip(1 + (new / old - 1) / unexplained, 1e-2, 1e2)
     ratio = np.maximum(ratio, np.minimum(HEYWOOD / unexplained, 1))
-    return np.where(unexplained > HEYWOOD / 30, ratio * noise * count / (misfit + hidden), 1)
+    return np.where(unexplained > HEYWOOD / 30, ratio * old / new, 1)
 
 
 def settled_precisions(loadings: NormalRows, precisions: Array, prior: Relevance) -> Array:

@@ -20,7 +20,7 @@ from emvb.models.factors.blocks import FactorBlocks
 from emvb.models.factors.scores import Rows, Scores
 from emvb.priors import Beliefs, Point, Role
 from emvb.priors.block import batch_size
-from emvb.priors.supports import Real, UnitInterval
+from emvb.priors.supports import Count, UnitInterval
 from emvb.protocols import EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
 
 MEAN_FIELD = "mean-field"
@@ -53,7 +53,7 @@ class FactorJoint(FactorBlocks):
 
     @property
     def scratch(self) -> int:
-        return self.d + self.factors**2 * bool((self.profile.seen < 1).any())
+        return self.d + self.factors**2 * (not self._is_complete)
 
     def shard(self, data: Data, span: Span) -> Shard:
         return Shard(span, Rows.of(data.values[span.rows]), data.frequencies(span.rows))
@@ -84,20 +84,32 @@ class FactorJoint(FactorBlocks):
 
     @property
     def restarts(self) -> int:
-        """Where `start` has the very likelihood to work on, it has compared the optima already."""
         if self._chooses_size:
             return 4
-        if (self.profile.seen < 1).any():
-            return 2 if self.isotropic else 8
-        return 1 if self._is_unconstrained else 4
+        if self._start_finds_maximum:
+            return 1
+        return 4 if self._is_complete else 2 if self.isotropic else 8
 
     @property
     def starts_at_optimum(self) -> bool:
-        return self.restarts == 1
+        return self._start_finds_maximum and self._is_unconstrained
+
+    @property
+    def _is_complete(self) -> bool:
+        return bool((self.profile.seen >= 1).all())
+
+    @property
+    def _start_finds_maximum(self) -> bool:
+        """Whether `start` compares the likelihood's maxima itself.
+
+        `map` goes on from the best of them. Its prior has a spike wherever a factor is 0, so in a
+        race a start that had lost a factor by chance would win.
+        """
+        roles = {self.blocks[name].role for name in ("loadings", self.noise)}
+        return self._is_complete and roles <= {Role.MAXIMUM, Role.MODE}
 
     @property
     def _chooses_size(self) -> bool:
-        """A mode's height is no guide to that: the prior's density has a spike at every 0."""
         return self.blocks["loadings"].role is Role.POSTERIOR
 
     @property
@@ -106,7 +118,7 @@ class FactorJoint(FactorBlocks):
         return sys.maxsize if self._chooses_size else super().search_rows
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
-        search = start.Search.of(data, self.profile, self.isotropic, self._is_unconstrained, rng)
+        search = start.Search.of(data, self.profile, self.isotropic, self._start_finds_maximum, rng)
         find = search.of_several_sizes if self._chooses_size else search.of_full_size
         loadings, noise = find(self.factors, count)
         return {
@@ -182,7 +194,7 @@ class FactorJoint(FactorBlocks):
         return {
             "loadings": Quantity(self.blocks["loadings"].support, ("column", "factor")),
             "variance_explained": Quantity(UnitInterval((self.factors,)), ("factor",)),
-            "factors_in_use": Quantity(Real(()), ()),
+            "factors_in_use": Quantity(Count(()), ()),
         }
 
     @property

@@ -67,7 +67,7 @@ class Sums:
 
     def slope(self, weights: Array) -> Array:
         """Σ E[(x − weights · y) y], for any mean and loadings (batch, d, 1 + k)."""
-        return self.cross - np.matvec(self.second, weights - self.origin)
+        return self.cross - times(self.second, weights - self.origin)
 
     def squares(self, weights: Array) -> Array:
         """Σ E[(x − weights · y)²]."""
@@ -109,12 +109,12 @@ class Scores:
             log_det = np.log(diagonal(self._precision)).sum(axis=-1)
 
         residuals = self._masked(rows.cells - mean.mean[:, None])
-        self.means = _times(self._root.mT, _times(self._root, residuals @ pull))
+        self.means = times(self._root.mT, times(self._root, residuals @ pull))
         fitted = self.means @ w.mT
         self.errors = self._masked(np.subtract(residuals, fitted, out=residuals))
         self._squares = np.square(self.errors, out=fitted)
         constants = LOG_TWO_PI + noise.mean_log.reshape(batch, -1) + tau * mean.variance
-        shrunk = _times(spread, self.means) if spread.ndim > 2 else self.means
+        shrunk = times(spread, self.means) if spread.ndim > 2 else self.means
         distances = np.matvec(self._squares, tau) + np.vecdot(self.means, shrunk)
         self.bounds = -(self._over_columns(constants) + log_det + distances) / 2
 
@@ -146,7 +146,7 @@ class Scores:
             second, spread = _mixed(shares, outer(y, y)), _mixed(shares, self.covariances)
         second[..., 1:, 1:] += spread
         d = w.shape[1]
-        cross, leak = self.errors.mT @ weighted, np.matvec(spread[:, :d], w)
+        cross, leak = self.errors.mT @ weighted, times(spread[:, :d], w)
         cross[..., 1:] -= leak
         return Sums(
             origin=side_by_side(self._mean, self._loadings),
@@ -159,8 +159,8 @@ class Scores:
         )
 
 
-def _times(matrices: Array, vectors: Array) -> Array:
-    """(batch, rows or 1, k, k) times (batch, rows, k)."""
+def times(matrices: Array, vectors: Array) -> Array:
+    """(batch, m or 1, k, k) times (batch, m, k). A shared matrix makes it one fast product."""
     return vectors @ matrices[:, 0].mT if matrices.shape[1] == 1 else np.matvec(matrices, vectors)
 
 

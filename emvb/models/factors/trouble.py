@@ -1,10 +1,12 @@
 """What goes wrong with maximum likelihood in factor models, by name."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.data.columns import listing
 from emvb.data.profile import Profile
 from emvb.errors import InputError
 from emvb.kernels.linalg import whiten
@@ -37,9 +39,8 @@ def _noise_shares(loadings: Array, noise: Array) -> Array:
 
 
 def _listed(names: Sequence[str], flags: Array) -> str:
-    chosen = [repr(names[j]) for j in np.flatnonzero(flags).tolist()]
-    more = f" and {len(chosen) - 6:,} more" if len(chosen) > 6 else ""
-    return f"column{'s' * (len(chosen) > 1)} {', '.join(chosen[:6])}{more}"
+    chosen = list(compress(names, flags))
+    return f"column{'s' * (len(chosen) > 1)} {listing(chosen, 6)}"
 
 
 def collapse(loadings: Array, noise: Array, unit: Array, names: Sequence[str]) -> str:
