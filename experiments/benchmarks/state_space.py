@@ -5,6 +5,7 @@ import time
 import numpy as np
 from common import one_thread, seconds, table
 from pykalman import KalmanFilter
+from statsmodels.tsa.statespace.dynamic_factor_mq import DynamicFactorMQ
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import emvb
@@ -16,6 +17,10 @@ LEVELS = [(100, 0.1), (2_000, 0.01), (100_000, 0.1)]
 SYSTEMS = [(200, 4, 2), (2_000, 20, 4)]
 #: pykalman is stopped after this many times emvb's time, or this near to its log-likelihood.
 PATIENCE, NEAR = 50, 0.001
+
+
+def row(name, peer, own, lead):
+    return name, f"{1e3 * peer:,.0f}", f"{1e3 * own:.1f}", f"{lead:+.1g}", f"**{peer / own:.1f}×**"
 
 
 def local_level(n, ratio):
@@ -35,15 +40,8 @@ def against_statsmodels(n, ratio):
     def ours():
         found["ours"] = emvb.fit(model, y, threads=1).log_likelihood
 
-    peer, own = seconds(theirs, ours, repeats=1 if n > 10_000 else 15, warm_up=n <= 10_000)
-    lead = found["ours"] - found["theirs"]
-    return (
-        f"{n:,}",
-        f"{1e3 * peer:,.0f}",
-        f"{1e3 * own:.1f}",
-        f"{lead:+.1g}",
-        f"**{peer / own:.1f}×**",
-    )
+    times = seconds(theirs, ours, repeats=1 if n > 10_000 else 15, warm_up=n <= 10_000)
+    return row(f"{n:,}", *times, found["ours"] - found["theirs"])
 
 
 def against_pykalman(name, model, y, peer, learned):
@@ -68,11 +66,31 @@ def level_case(n, ratio):
     return f"local level, {n:,}", model, y, lambda fit: KalmanFilter(**first), learned
 
 
-def system_case(n, d, k):
+def system(n, d, k):
     rng, model = np.random.default_rng(n), emvb.StateSpace(k)
     transition = np.linalg.qr(rng.standard_normal((k, k)))[0] * rng.uniform(0.7, 0.95, k)
     truth = {"transition": transition, "loadings": rng.standard_normal((d, k))}
-    y = model.simulate(n, truth | {"observation_variances": rng.uniform(0.5, 2, d)}).data
+    return model.simulate(n, truth | {"observation_variances": rng.uniform(0.5, 2, d)}).data
+
+
+def against_dynamic_factors(n, d, k):
+    """The peer also estimates the first state's covariance, which is worth a nat or so to it."""
+    y, found = system(n, d, k), {}
+
+    def theirs():
+        peer = DynamicFactorMQ(y, factor_multiplicities=k, idiosyncratic_ar1=False)
+        # It standardises the columns.
+        found["theirs"] = peer.fit(disp=False).llf - n * np.log(y.std(axis=0, ddof=1)).sum()
+
+    def ours():
+        found["ours"] = emvb.fit(emvb.StateSpace(k), y, threads=1).log_likelihood
+
+    times = seconds(theirs, ours, repeats=2)
+    return row(f"{n:,} × {d}, k = {k}", *times, found["ours"] - found["theirs"])
+
+
+def system_case(n, d, k):
+    model, y = emvb.StateSpace(k), system(n, d, k)
 
     def peer(fit):
         return KalmanFilter(
@@ -96,6 +114,9 @@ if __name__ == "__main__":
         rows = (against_statsmodels(*shape) for shape in LEVELS)
         title = "Milliseconds to fit a local level: statsmodels and emvb"
         table(title, ["rows", "UnobservedComponents", *ending], rows)
+        rows = (against_dynamic_factors(*shape) for shape in SYSTEMS)
+        title = "Milliseconds to fit a state-space model: statsmodels' EM and emvb"
+        table(title, ["rows × columns", "DynamicFactorMQ", *ending], rows)
         cases = [*(level_case(*s) for s in LEVELS[:2]), *(system_case(*s) for s in SYSTEMS)]
         title = f"Milliseconds to fit: pykalman's EM, for up to {PATIENCE} times as long, and emvb"
         table(title, ["model, rows", "pykalman", *ending], (against_pykalman(*c) for c in cases))

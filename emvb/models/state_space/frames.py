@@ -12,21 +12,17 @@ from emvb.arrays import Array
 from emvb.kernels.kalman import System
 
 
-def times(matrices: Array, vectors: Array) -> Array:
-    return (matrices @ vectors[..., None])[..., 0]
-
-
 def reframe(system: System, axes: Array, inverse: Array, shift: Array | None = None) -> System:
     """The system for x', given L, L⁻¹ and s."""
     shift = np.zeros_like(system.drift) if shift is None else shift
     return System(
-        initial_mean=times(inverse, system.initial_mean - shift),
+        initial_mean=np.matvec(inverse, system.initial_mean - shift),
         initial_covariance=inverse @ system.initial_covariance @ inverse.mT,
         transition=inverse @ system.transition @ axes,
-        drift=times(inverse, system.drift + times(system.transition, shift) - shift),
+        drift=np.matvec(inverse, system.drift + np.matvec(system.transition, shift) - shift),
         state_covariance=inverse @ system.state_covariance @ inverse.mT,
         loadings=system.loadings @ axes,
-        offsets=system.offsets + times(system.loadings, shift),
+        offsets=system.offsets + np.matvec(system.loadings, shift),
         observation_variances=system.observation_variances,
     )
 

@@ -1,6 +1,6 @@
 """The state-space model's joint distribution: its steps, its starts and its symmetries."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import islice
@@ -90,7 +90,12 @@ class Linear(Chain):
         return self._points(system, points), spent
 
     def gradient(self, name: str, statistics: Statistics, points: Beliefs) -> Array:
-        return self._steps.gradient(name, statistics, self.system(points))
+        return self.gradients([name], statistics, points)[name]
+
+    def gradients(
+        self, names: Iterable[str], statistics: Statistics, points: Beliefs
+    ) -> Parameters:
+        return self._steps.gradients(list(names), statistics, self.system(points))
 
     # The search.
 

@@ -15,9 +15,9 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels.kalman import System
 from emvb.kernels.linalg import invert, whiten
-from emvb.models.state_space.frames import reframe
+from emvb.models.state_space.frames import principal_axes, reframe, responses
 from emvb.models.state_space.statistics import Regression, Statistics, coefficients_of
-from emvb.models.state_space.steps import EQUATIONS, Steps
+from emvb.models.state_space.steps import EQUATIONS, Steps, by_block
 
 #: The least noise, as a share of what the rows could notice. It keeps each covariance invertible.
 _FLOOR = 1e-11
@@ -91,7 +91,7 @@ def climb(steps: Steps, system: System, evaluate: Evaluate, most: int) -> tuple[
         for (equation, chart), own in zip(charts.items(), np.split(z, ends[:-1]), strict=True):
             coefficients, root = chart.at(own)
             *names, noise = EQUATIONS[equation]
-            new |= dict(zip(names, (coefficients[..., 0], coefficients[..., 1:]), strict=False))
+            new |= by_block(names, coefficients)
             new[noise] = chart.noise(root)
             roots.append(root)
         shaped = {name: new[name].reshape(getattr(system, name).shape) for name in free}
@@ -121,9 +121,19 @@ def climb(steps: Steps, system: System, evaluate: Evaluate, most: int) -> tuple[
         return system, 0
     found, _ = place(result.x)
     if expanded and np.isfinite(found.state_covariance).all():
-        # On its own axes, a nearly singular Q only gives the coordinates different sizes.
-        sizes, axes = np.linalg.eigh(found.state_covariance)
-        sds, held = np.sqrt(sizes)[:, None], whiten(system.state_covariance)[0]
-        back = system.state_covariance @ held.mT @ (axes / sds).mT
-        found = reframe(found, axes * sds @ held, back)
+        found = _with_shocks(found, system.state_covariance, steps)
     return found, result.nfev + 1
+
+
+def _with_shocks(system: System, covariance: Array, steps: Steps) -> System:
+    """The same system, in a frame where its `state_covariance` is the given one.
+
+    A direction with next to no noise becomes a huge coordinate, and the filter loses all its digits
+    if that is mixed into the others. So it gets an axis of its own, and the last: the triangular
+    changes of frame in `Steps.expand` add each coordinate only to later ones.
+    """
+    sizes, axes = np.linalg.eigh(system.state_covariance)
+    sds, held = np.sqrt(sizes)[:, None], whiten(covariance)[0]
+    seen = responses(system, steps.blocks["observation_variances"].unit, least=sizes.shape[1])
+    turn = principal_axes(seen @ (axes * sds))
+    return reframe(system, axes * sds @ turn @ held, covariance @ held.mT @ (axes / sds @ turn).mT)

@@ -12,7 +12,7 @@ from emvb.kernels.kalman import System
 from emvb.kernels.linalg import diagonal
 from emvb.layouts import edges_of
 from emvb.models.state_space.chain import noise_of
-from emvb.models.state_space.frames import reframe, times
+from emvb.models.state_space.frames import reframe
 from emvb.models.state_space.posteriors import links
 
 #: How many times longer than it must be each window is.
@@ -33,10 +33,10 @@ def starts(
         if "offsets" not in free:
             scale = np.sqrt(noise_of(profile))
             towards = np.linalg.pinv(system.loadings / scale[:, None])
-            shift = times(towards, (guess.offsets - system.offsets) / scale)
+            shift = np.matvec(towards, (guess.offsets - system.offsets) / scale)
         elif "drift" not in free:
             towards = np.linalg.pinv(np.eye(k) - system.transition)
-            shift = times(towards, system.drift - guess.drift)
+            shift = np.matvec(towards, system.drift - guess.drift)
         system = reframe(system, np.eye(k), np.eye(k), shift)
         yield system._replace(initial_covariance=guess.initial_covariance)
 

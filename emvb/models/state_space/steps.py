@@ -1,6 +1,6 @@
 """The M-step of the state-space model: three regressions, and then a change of frame."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from operator import add
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from emvb.arrays import Array
+from emvb.arrays import Array, Parameters
 from emvb.kernels.kalman import System
 from emvb.kernels.linalg import invert, outer, whiten
 from emvb.models.state_space import lead_in
-from emvb.models.state_space.frames import reframe, times
+from emvb.models.state_space.frames import reframe
 from emvb.models.state_space.statistics import Regression, Statistics, coefficients_of
 from emvb.priors import Block, Role
 
@@ -25,8 +25,15 @@ EQUATIONS = {
 _EQUATION_OF = {name: equation for equation, names in EQUATIONS.items() for name in names}
 
 
+def by_block(names: list[str], coefficients: Array) -> Parameters:
+    """A regression's coefficients as its intercept's block and, if it has one, its slopes'."""
+    return dict(zip(names, (coefficients[..., 0], coefficients[..., 1:]), strict=False))
+
+
 @dataclass(frozen=True, eq=False)
 class Steps:
+    """The M-step and the gradient, for blocks in given roles."""
+
     blocks: Mapping[str, Block]
 
     @cached_property
@@ -80,22 +87,25 @@ class Steps:
                 belief = belief.updated(each.count[:, None], each.scatter(coefficients)[:, None])
         return belief
 
-    def gradient(self, name: str, statistics: Statistics, system: System) -> Array:
-        """The slope of Q + ln prior in one block."""
-        equation, value = _EQUATION_OF[name], getattr(system, name)
-        intercept, *_, noise = EQUATIONS[equation]
-        rows = self.regressions(equation, statistics, system)
-        if name == noise:
-            stored = value.reshape(-1, *self.blocks[name].support.shape)
-            return self._noise(name, rows, system).gradient(stored)
-        coefficients = coefficients_of(system._asdict())[equation]
-        cross = np.sum([each.cross(coefficients) for each in rows], axis=0)
-        if equation == "outputs":
-            slope = cross[:, :, 0] / system.observation_variances[..., None]
-        else:
-            slope = invert(getattr(system, noise)) @ cross[:, 0]
-        own = slope[..., 0] if name == intercept else slope[..., 1:]
-        return own + self.blocks[name].prior_gradient(value)
+    def gradients(
+        self, names: Collection[str], statistics: Statistics, system: System
+    ) -> Parameters:
+        """The slopes of Q + ln prior in some blocks."""
+        slopes, coefficients = {}, coefficients_of(system._asdict())
+        for equation in {_EQUATION_OF[name] for name in names}:
+            *own, noise = EQUATIONS[equation]
+            rows = self.regressions(equation, statistics, system)
+            cross = reduce(add, (each.cross(coefficients[equation]) for each in rows))
+            if equation == "outputs":
+                slope = cross[:, :, 0] / system.observation_variances[..., None]
+            else:
+                slope = invert(getattr(system, noise)) @ cross[:, 0]
+            for name, part in by_block(own, slope).items():
+                slopes[name] = part + self.blocks[name].prior_gradient(getattr(system, name))
+            if noise in names:
+                stored = getattr(system, noise).reshape(-1, *self.blocks[noise].support.shape)
+                slopes[noise] = self._noise(noise, rows, system).gradient(stored)
+        return {name: slopes[name] for name in names}
 
     def maximise(self, statistics: Statistics, system: System, bold: bool = False) -> System:
         """Each regression's coefficients together, and then its noise."""
@@ -111,9 +121,8 @@ class Steps:
                 continue
             rows = reduce(add, self.regressions(equation, statistics, system))
             if self.free.intersection(names):
-                solved = rows.solve(*self.priors[equation])
-                parts = zip(names, (solved[..., 0], solved[..., 1:]), strict=False)
-                system = system._replace(**{name: kept(name, part) for name, part in parts})
+                solved = by_block(names, rows.solve(*self.priors[equation]))
+                system = system._replace(**{name: kept(name, solved[name]) for name in names})
             if noise in self.free:
                 mode = self._noise(noise, [rows], system, bold).mode
                 system = system._replace(**{noise: kept(noise, mode)})
@@ -165,13 +174,13 @@ class Steps:
         """The best s in x = x' + s, which moves the first state's mean, the drift and offsets."""
         precision = invert(system.initial_covariance)
         gap = statistics.start.cross(system.initial_mean[:, None, :, None])[:, 0, :, 0]
-        slope, curvature = times(precision, gap), statistics.start.count[..., None] * precision
+        slope, curvature = np.matvec(precision, gap), statistics.start.count[..., None] * precision
         moves = {"offsets": system.loadings, "drift": system.transition - np.eye(gap.shape[1])}
         for name, move in moves.items():
             if (block := self.blocks[name]).role.uses_prior:
-                slope = slope + times(move.mT, block.prior.gradient(getattr(system, name)))
+                slope = slope + np.matvec(move.mT, block.prior.gradient(getattr(system, name)))
                 curvature = curvature + move.mT @ (block.prior.precision[..., 0] * move)
-        return times(invert(curvature), slope)
+        return np.matvec(invert(curvature), slope)
 
     def _prior_scatter(self, system: System) -> Array | float:
         """The prior's slope in L at L = I, as the scatter that would pull as hard."""
