@@ -9,6 +9,7 @@ from sklearn.linear_model import ARDRegression
 
 import emvb
 from emvb import Regression
+from emvb.inference.density import Stencil
 from emvb.inference.em import Ascent
 from emvb.inference.states import States
 from emvb.inference.sweep import numerics
@@ -118,7 +119,8 @@ def test_the_density_and_its_gradient(kind, lifted):
     problem = Problem.of(Regression("y ~ .", kind), frame)
     density = (problem.for_sampling if lifted else problem).density()
     centre = np.random.default_rng(0).normal(size=(1, density.size))
-    numeric = density.differentiate(lambda u: density(u)[:, None], centre[0])[:, 0]
+    stencil = Stencil(centre[0], density.steps(centre[0]))
+    numeric = stencil.derivatives(density(stencil.u))[:, 0]
     np.testing.assert_allclose(density.value_and_gradient(centre)[1][0], numeric, 1e-5, 1e-5)
     if lifted:
         theta, (x, y) = {n: p.mean[0] for n, p in density.points(centre).items()}, centred(frame)

@@ -28,7 +28,7 @@ PRUNED = 1e30
 _DRAWS = 500
 
 
-class Level(Real):
+class Scalar(Real):
     """One number, stored as the vector of one that a `Normal` describes."""
 
     @property
@@ -95,7 +95,7 @@ class RegressionJoint(Joint):
         origin, spread, stated = self.basis.origin, self.basis.spread, setting.hyperparameter
         mean, sd = stated("level_mean", origin, -np.inf), stated("level_sd", 3 * spread)
         prior = Normal(mean[None], np.full((1, 1, 1), sd**-2))
-        return setting.block("level", prior, Level((1,)), (), guess=origin, unit=spread)
+        return setting.block("level", prior, Scalar((1,)), (), guess=origin, unit=spread)
 
     def _declare_alpha(self, setting: Setting) -> dict[str, Block]:
         each, basis, stated = self.precisions == "each", self.basis, setting.hyperparameter
@@ -209,11 +209,10 @@ class RegressionJoint(Joint):
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
         if (basis := self.basis).sites is not None:
             return []
+        constant, proportional = np.flatnonzero(basis.scale == 0), self.summary(data).proportional()
         found = {
-            "constant, so the data say nothing about its weight": np.flatnonzero(basis.scale == 0),
-            "proportional, so only the prior divides their weight": self.summary(
-                data
-            ).proportional(),
+            "constant, so the data say nothing about its weight": constant,
+            "proportional, so only the prior divides their weight": proportional,
         }
         return [
             f"{listing([basis.terms[j] for j in terms])}: {trouble}"
@@ -261,6 +260,7 @@ class RegressionJoint(Joint):
         return densities
 
     def _draw_weights(self, points: Beliefs, rng: Rng) -> Array:
+        """(p,) the weights of a simulation from the first of a batch of points."""
         raise NotImplementedError
 
     def sample(

@@ -15,7 +15,8 @@ from emvb.kernels.roots import singular_axes, square_root, stacked_root
 
 #: The weights' posterior is a dense matrix, and a step takes the cube of its size.
 MOST_FUNCTIONS, MOST_KERNELS = 5_000, 3_000
-_PIECE_CELLS = 2**18
+#: Pieces this small stay in the cache, and reuse memory that the process already has.
+_PIECE_CELLS = 2**16
 
 
 class Piece(NamedTuple):

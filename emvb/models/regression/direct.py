@@ -32,11 +32,8 @@ class DirectJoint(RegressionJoint):
             sd = setting.hyperparameter("coefficient_sd", 10 * unit)
             prior, parent, above = Normal(np.zeros(p), np.diag(sd**-2)[None]), None, {}
         else:
-            prior, parent, above = (
-                GivenPrecisions(np.zeros(p)),
-                self.alpha,
-                self._declare_alpha(setting),
-            )
+            prior, parent = GivenPrecisions(np.zeros(p)), self.alpha
+            above = self._declare_alpha(setting)
         weights = setting.block(
             "coefficients", prior, Real((p,)), ("term",), guess=0, unit=unit, parent=parent
         )
@@ -66,11 +63,8 @@ class DirectJoint(RegressionJoint):
 
     def _slope(self, summary: Summary, beliefs: Beliefs) -> Array:
         """(batch, p) the slope of Q + ln prior in the weights."""
-        block, pull = (
-            self.blocks["coefficients"],
-            self._residuals(summary, beliefs) @ summary.features,
-        )
-        prior = block.base.given(beliefs.get(self.alpha))
+        pull = self._residuals(summary, beliefs) @ summary.features
+        prior = self.blocks["coefficients"].base.given(beliefs.get(self.alpha))
         return beliefs[NOISE].mean[:, None] * pull + prior.gradient(beliefs["coefficients"].mean)
 
     def conditional(self, name: str, statistics: Summary, beliefs: Beliefs) -> Any:
@@ -140,11 +134,8 @@ class DirectJoint(RegressionJoint):
 
     def _sampling(self, summary: Summary, beliefs: Beliefs) -> dict[str, Moments]:
         inverse, noise = self._inverse(summary), beliefs[NOISE].mean[:, None, None, None]
-        return {
-            "coefficients": Moments(
-                beliefs["coefficients"].mean[:, None], inverse @ inverse.T / noise
-            )
-        }
+        mean, covariance = beliefs["coefficients"].mean[:, None], inverse @ inverse.T / noise
+        return {"coefficients": Moments(mean, covariance)}
 
     @property
     def derived(self) -> Mapping[str, Quantity]:

@@ -11,14 +11,15 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.graph import Factor, Form, Graph, Variable, each
 from emvb.joint import Quantity
-from emvb.models.regression import start
 from emvb.models.regression.base import NOISE, Errors, RegressionJoint
 from emvb.models.regression.basis import Summary
 from emvb.models.regression.posterior import Posterior, given_each, given_shared
+from emvb.models.regression.ridge import NO_PULL, Pull, Ridge
+from emvb.models.regression.selection import Selector
 from emvb.priors import Beliefs, Block, Gamma, Moments, Point, Role
 from emvb.priors.block import guesses
 from emvb.priors.part import Setting
-from emvb.priors.supports import Real, flatten
+from emvb.priors.supports import Count, flatten
 from emvb.protocols import EXACT_Q, Local, Q, Shard
 
 
@@ -87,7 +88,7 @@ class MarginalJoint(RegressionJoint):
 
     @cached_property
     def kept(self) -> Mapping[str, Quantity]:
-        count = {"weights_in_use": Quantity(Real(()), ())} if self.precisions == "each" else {}
+        count = {"weights_in_use": Quantity(Count(()), ())} if self.precisions == "each" else {}
         return self._weights | count
 
     def headlines(self, parameters: Parameters) -> list[str]:
@@ -122,13 +123,11 @@ class MarginalJoint(RegressionJoint):
         squares = (weights.squares + weights.variances).reshape(-1, *block.support.shape)
         return block.base.updated(np.full(squares.shape, self._sharing / 2), squares / 2)
 
-    def _pull(self, name: str) -> start.Pull:
+    def _pull(self, name: str) -> Pull:
         """What a precision's role makes of its prior. Under VB, x stands for the mean."""
         block = self.blocks[name]
         fixed = block.guess[0] if block.role is Role.FIXED else None
-        return start.Pull(
-            block.base.shape - (block.role is not Role.POSTERIOR), block.base.rate, fixed
-        )
+        return Pull(block.base.shape - (block.role is not Role.POSTERIOR), block.base.rate, fixed)
 
     def _mackay(self, name: str, count: float, determined: Array, squares: Array, old: Any) -> Any:
         """MacKay's update of the precision of `count` values, from the sum of their squared means
@@ -136,9 +135,9 @@ class MarginalJoint(RegressionJoint):
         block, pull = self.blocks[name], self._pull(name)
         if block.role is Role.FIXED:
             return old
-        top, bottom = (each.reshape(old.mean.shape) for each in (determined, squares))
-        top, bottom = top + 2 * pull.power, bottom + 2 * pull.rate
-        value = np.where(top > 0, top / bottom, np.inf)
+        determined = determined.reshape(old.mean.shape) + 2 * pull.power
+        squares = squares.reshape(old.mean.shape) + 2 * pull.rate
+        value = np.where(determined > 0, determined / squares, np.inf)
         if block.role is not Role.POSTERIOR:
             return self._capped(name, Point(value))
         shape = np.full(value.shape, block.prior.shape + count / 2)
@@ -178,7 +177,7 @@ class MarginalJoint(RegressionJoint):
             ratios = np.where(
                 alpha[member] > self._ceiling / 2, np.inf, alpha[member] / beta[member]
             )
-            selector = start.Selector.of(summary, target, np.nan if learns_noise else beta[member])
+            selector = Selector.of(summary, target, np.nan if learns_noise else beta[member])
             if np.isfinite((found := selector.climb(ratios)).value):
                 alpha[member], beta[member] = found.ratios * found.noise, found.noise
         noise = {NOISE: Point(beta)} if learns_noise else {}
@@ -205,22 +204,16 @@ class MarginalJoint(RegressionJoint):
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         summary, noise = self.summary(data), self._pull(NOISE)
         target = summary.target(self._shift(guesses(self.blocks)))[0]
+        ridge = Ridge(summary, target, self.exact_fit, self.is_saturated)
         if self.precisions == "shared":
             spare = "level" in self.named(Role.POSTERIOR)
-            pulls, limit = (self._pull(self.alpha), noise), self.exact_fit
-            best = start.shared(summary, target, spare, *pulls, limit, self.is_saturated)
+            best = np.array(ridge.best(self._pull(self.alpha), noise, spare))
             blur = np.exp(rng.normal(0, 2, (2, count)) * (np.arange(count) > 0))
-            alpha, beta = best[0] * blur[0], best[1] * blur[1]
+            alpha, beta = best[:, None] * blur
         elif self._selects:
-            selector = start.Selector.of(
-                summary, target, np.nan if noise.fixed is None else noise.fixed
-            )
-            ridge = None
-            if self.is_saturated:
-                flat = start.Pull(np.zeros(()), np.zeros(()), None)
-                best = start.shared(summary, target, 0, flat, noise, self.exact_fit, True)
-                ridge = best[0] / best[1]
-            alpha, beta = selector.starts(count, self._price, ridge, rng)
+            selector = Selector.of(summary, target, np.nan if noise.fixed is None else noise.fixed)
+            ratio = np.divide(*ridge.best(NO_PULL, noise)) if self.is_saturated else None
+            alpha, beta = selector.starts(count, self._price, ratio, rng)
         else:
             return guesses(self.blocks, count)
         return {self.alpha: Point(np.minimum(alpha, self._ceiling)), NOISE: Point(beta)}

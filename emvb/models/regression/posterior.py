@@ -66,12 +66,8 @@ def given_each(
 ) -> Posterior:
     """Weights that are `pruned` in every member of the batch are 0, and cost nothing."""
     used = np.flatnonzero(~pruned.all(axis=0)) if not pruned.all() else np.arange(1)
-    features, gram, own = (
-        summary.features[:, used],
-        summary.gram[used[:, None], used],
-        alpha[:, used],
-    )
-    precision = beta[:, None, None] * gram
+    features, own = summary.features[:, used], alpha[:, used]
+    precision = beta[:, None, None] * summary.gram[used[:, None], used]
     precision[:, *np.diag_indices(len(used))] += own
     root, log_det = whiten(precision)
     mean, variances = np.zeros_like(alpha), 1 / alpha

@@ -1,4 +1,4 @@
-"""Starts for the precisions. The evidence can have several maxima, so these search widely."""
+"""Which weights to use, when each has its own precision. The evidence has many maxima."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,68 +9,11 @@ from emvb.arrays import Array, Rng
 from emvb.kernels.relevance import select_weights
 from emvb.models.regression.basis import Summary
 
-_GRID = np.linspace(0, 1, 129)
 #: The price of a weight is known only roughly, so successive starts take these multiples of it.
 _MARKUPS = (1.0, 0.5, 2.0)
 #: Further maxima are sought if one climb takes no more than about this many operations.
 _AFFORDABLE = 1e8
 _SHAKES = 12
-
-
-class Pull(NamedTuple):
-    """A precision x adds power × ln x − rate × x to F, unless it is `fixed`."""
-
-    power: Array
-    rate: Array
-    fixed: Array | None
-
-
-def shared(
-    summary: Summary,
-    target: Array,
-    spare: int,
-    alpha: Pull,
-    beta: Pull,
-    exact_fit: float,
-    saturated: bool,
-) -> tuple[float, float]:
-    """The best α and β. Given λ = α / β the best β has a closed form, so this is a search in λ.
-
-    Args:
-        spare: The degrees of freedom that the level's posterior uses up.
-        exact_fit: A β that counts as infinite. A `saturated` basis can always reach it, so there
-            any lesser maximum is preferred.
-    """
-    left, sizes, _ = summary.axes
-    along = target @ left
-    rest, rows = np.sum((target - left @ along) ** 2), summary.n - spare
-    if not len(sizes):
-        return np.inf, rows / rest
-
-    def profile(logs: Array) -> tuple[Array, Array]:
-        ratio = np.exp(logs)
-        gains = 1 + sizes**2 / ratio[:, None]
-        count = rows + 2 * (alpha.power + beta.power)
-        squares = rest + (1 / gains) @ along**2 + 2 * (alpha.rate * ratio + beta.rate)
-        noise = count / squares if alpha.fixed is None else alpha.fixed / ratio
-        noise = noise if beta.fixed is None else np.full(len(logs), beta.fixed)
-        value = count * np.log(noise) - noise * squares - np.log(gains).sum(axis=1)
-        return value / 2 + alpha.power * logs, noise
-
-    top = np.maximum(sizes.max() ** 2, (target @ target) / (alpha.rate or np.inf))
-    low, high = np.log([sizes.min() ** 2 * 1e-26, top * 1e8])
-    values, noises = profile(logs := low + (high - low) * _GRID)
-    if saturated and beta.fixed is None:
-        is_peak = (np.diff(values, prepend=np.inf) > 0) & (noises < exact_fit)
-        is_peak[:-1] &= values[:-1] >= values[1:]
-        values = np.where(is_peak, values, -np.inf)
-    if (best := int(values.argmax())) == len(logs) - 1:
-        return np.inf, noises[best]
-    for _ in range(4):
-        low, high = logs[max(best - 1, 0)], logs[min(best + 1, len(logs) - 1)]
-        values, noises = profile(logs := low + (high - low) * _GRID[::2])
-        best = int(values.argmax())
-    return np.exp(logs[best]) * noises[best], min(noises[best], 100 * exact_fit)
 
 
 class Selection(NamedTuple):
