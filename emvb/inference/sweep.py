@@ -3,9 +3,7 @@
 Where the data are cut depends on the model alone, so no result depends on the number of threads.
 """
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, cached_property, reduce
@@ -18,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 from emvb.arrays import Array
 from emvb.data import Data
 from emvb.data.partitioned import Partitioned
+from emvb.inference.threads import available_threads, spread
 from emvb.joint import Joint
 from emvb.kernels.simd import LANES
 from emvb.priors import Beliefs, Moments
@@ -80,7 +79,7 @@ class Sweep:
 
     def map[T](self, function: Callable[[Shard], T]) -> Iterator[T]:
         """The function of each shard, in order."""
-        return self._spread(lambda index: function(self._shard(index)), range(len(self.spans)))
+        return spread(lambda i: function(self._shard(i)), range(len(self.spans)), self.threads)
 
     def total(self, function: Callable[[Shard], Any]) -> Any:
         """The sum over shards of a function whose values add, or are tuples or dicts of such."""
@@ -90,9 +89,9 @@ class Sweep:
         def subtotal(indices: tuple[int, ...]) -> Any:
             return reduce(add, (function(self._shard(index)) for index in indices))
 
-        # Handing threads several shards at once spares them waiting for the interpreter.
+        # Subtotals spare the calling thread most of the additions.
         runs = batched(range(len(self.spans)), min(1 + len(self.spans) // _TASKS, 8))
-        return reduce(add, self._spread(subtotal, list(runs)))
+        return reduce(add, spread(subtotal, list(runs), self.threads))
 
     def _memory_slots(self, q: Q) -> dict[int, slice]:
         """Each shard's part of the memory, by its first row."""
@@ -162,18 +161,8 @@ class Sweep:
             return function(batch)
         pieces = [batch[i : i + self.piece] for i in range(0, len(batch), self.piece)]
         # Threads take either the pieces or, inside the function, the shards.
-        spread: Any = self._spread if len(self.spans) == 1 else map
-        return tuple(map(np.concatenate, zip(*spread(function, pieces), strict=True)))
-
-    def _spread[S, T](self, function: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:
-        if min(self.threads, len(items)) == 1:
-            yield from map(function, items)
-            return
-        quiet, pool = np.errstate(all="ignore")(function), _pool(self.threads, os.getpid())
-        # A window at a time, so that finished results do not pile up in memory.
-        window = 32 * self.threads
-        for start in range(0, len(items), window):
-            yield from pool.map(quiet, items[start : start + window])
+        results = spread(function, pieces, self.threads if len(self.spans) == 1 else 1)
+        return tuple(map(np.concatenate, zip(*results, strict=True)))
 
 
 class Streamed(Sweep):
@@ -227,19 +216,6 @@ def add(left: Any, right: Any) -> Any:
     if isinstance(left, dict):
         return {key: add(value, right[key]) for key, value in left.items()}
     return left + right
-
-
-def available_threads() -> int:
-    """The cores that the process may use, or OMP_NUM_THREADS, which job schedulers set."""
-    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(stated):
-        return int(stated)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """One pool for each size. A forked child needs its own, because threads do not survive."""
-    return ThreadPoolExecutor(threads, thread_name_prefix="emvb")
 
 
 _inside = ContextVar("inside", default=False)
