@@ -86,14 +86,24 @@ def default_columns(
         for name in doubtful
         if len(kept) > 1
     ]
+    left_out: dict[tuple[str, str], list[str]] = {}
     for column in free:
         if why := reasons[column.name]:
-            remedy = "name it in --columns (columns= in Python)"
-            if unusable[column.name] and column.name not in text:
+            remedy = "" if column.is_empty else "name it in --columns (columns= in Python)"
+            if remedy and unusable[column.name] and column.name not in text:
                 remedy = f"use a family that takes text and {remedy}"
-            advice = "" if column.is_empty else f"; to include it, {remedy}"
-            notes.append(f"left out column {column.name!r}, which {why}{advice}")
-    return kept, notes
+            left_out.setdefault((why, remedy), []).append(column.name)
+    return kept, notes + [_left_out(names, *cause) for cause, names in left_out.items()]
+
+
+def _left_out(names: Sequence[str], why: str, remedy: str) -> str:
+    """One note for all the columns that share a reason."""
+    if len(names) == 1:
+        return f"left out column {names[0]!r}, which {why}" + (
+            remedy and f"; to include it, {remedy}"
+        )
+    note = f"left out columns {listing(names)}, each of which {why}"
+    return note + (remedy and f"; to include one, {remedy}")
 
 
 def matching_columns(table: Table, free: Sequence[Column], wanted: Sequence[str]) -> list[Column]:

@@ -163,6 +163,15 @@ def test_a_counter_without_a_telling_name_is_kept_with_a_note():
     assert "kept column 'dose'" in data.notes[0]
 
 
+def test_columns_left_out_for_one_reason_share_a_note():
+    words = ["a", "b"] * 10
+    data = as_data({"sex": words, "id": np.arange(20), "x": NOISE, "site": words})
+    assert [note.partition(";")[0] for note in data.notes] == [
+        "left out columns 'sex', 'site', each of which holds text",
+        "left out column 'id', which is named like an identifier",
+    ]
+
+
 def test_a_small_table_loses_its_id():
     assert as_data({"id": [1, 2, 3], "y": [0.5, 2, 1]}).columns == ("y",)
 
