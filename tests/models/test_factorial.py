@@ -1,14 +1,17 @@
 """The factorial HMM, against sums over every path, an ordinary HMM, and simulated truth."""
 
+from functools import reduce
+
 import numpy as np
 import pandas as pd
 import pytest
+from hmmlearn.hmm import GaussianHMM
 from scipy import stats
 from scipy.special import gammaln, logsumexp, multigammaln, softmax
 
 import emvb
 from emvb import elimination
-from emvb.models.factorial import steps
+from emvb.models.factorial import starts, steps
 from emvb.priors import Role
 from emvb.priors.block import public_values, read_points
 from emvb.problem import Problem
@@ -122,6 +125,19 @@ def test_the_exact_e_step_equals_the_sum_over_every_path(chains, k, rows):
     np.testing.assert_allclose(fit.score_samples(x).cumsum(), prefixes, atol=1e-10)
     means = np.tensordot(softmax(logs), features(z, k), 1) @ theta["coefficients"]
     np.testing.assert_allclose(fit.predictions(x)["mean_2"], means[:, 2])
+
+
+def test_five_chains_are_an_hmm_on_their_joint_states():
+    theta = random_theta(5, d=3, noise=1.0)
+    x, peer = draw(theta, 60)[0], GaussianHMM(32, "tied")
+    peer.startprob_, peer.transmat_ = (
+        reduce(np.kron, theta[n]) for n in ("initial", "transitions")
+    )
+    states = every_path(1, 5, 2)[:, 0]
+    peer.means_, peer.covars_ = features(states, 2) @ theta["coefficients"], theta["covariance"]
+    (expected, chances), fit = peer.score_samples(x), held_at(theta, x)
+    assert fit.log_likelihood == pytest.approx(expected, abs=1e-9)
+    np.testing.assert_allclose(fit.predict_proba(x)[..., 1], chances @ states, atol=1e-10)
 
 
 def test_an_iteration_is_the_textbook_one():
@@ -321,6 +337,15 @@ def test_defaults_recover_the_chains_in_one_order(method):
     assert (agreement.max(axis=0) > 0.97).all()
 
 
+def test_random_starts_find_chains_that_alternate(monkeypatch):
+    monkeypatch.setattr(starts.Guesser, "_by_residuals", starts.Guesser._at_random)
+    theta = random_theta(2, d=3, noise=0.4, seed=3)
+    theta["transitions"] = theta["transitions"][..., ::-1]
+    x, model = draw(theta, 200)[0], emvb.FactorialHMM(2)
+    best = emvb.fit(model, x, init=theta).log_likelihood
+    assert emvb.fit(model, x, seed=0).log_likelihood > best - 0.01
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("chains", "k", "d"), [(6, 2, 3), (3, 3, 4), (4, 2, 1)])
 def test_defaults_reach_the_optimum_with_fewer_columns_than_terms(chains, k, d):
@@ -430,6 +455,10 @@ def test_simulation_follows_the_parameters():
 def test_draws_from_vb_have_its_moments_and_survive_saving(tmp_path):
     x = draw(random_theta(2), 80)[0]
     fit = emvb.fit(emvb.FactorialHMM(2), x, "vb", seed=0)
+    chances, predicted = fit.predict_proba(x), fit.predictions(x)
+    np.testing.assert_allclose(chances.sum(axis=2), 1)
+    means = np.insert(chances[..., 1], 0, 1, axis=1) @ fit.parameters["coefficients"]
+    np.testing.assert_allclose(predicted["mean_0"], means[:, 0], atol=0.1)
     spread = fit.draws()["coefficients"].std(axis=0)
     np.testing.assert_allclose(spread, fit.posterior_sd["coefficients"], rtol=0.06)
     fit.save(tmp_path / "fit.nc")

@@ -8,8 +8,8 @@ Smoothing it is the structured approximation of Ghahramani and Jordan (1997), an
 over time is their mean field. A sweep over the chains costs O(rows × M² × k²).
 
 Where chains can explain each other's contributions, that ascent stops at local optima which can be
-thousands of nats short. So it starts from a particle filter's path, and now and then starts from
-another and keeps whichever stretches of rows that improves.
+thousands of nats short. So it starts from a likely path of all the chains together, and now and
+then starts from another and keeps whichever stretches of rows that improves.
 """
 
 from collections.abc import Callable
@@ -21,6 +21,7 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels import approximate_chain, chain
 from emvb.kernels.factorial import particles
+from emvb.kernels.factorial.joined import Joined, has_few_states
 from emvb.kernels.factorial.potential import Expectations, Potential, by_row, transform
 from emvb.kernels.linalg import diagonal
 
@@ -83,6 +84,16 @@ def infer(potential: Potential, step: Step, marginals: Array, ages: Array) -> Ex
 def _chosen(mask: Array) -> list[slice | Array]:
     """An index of the members in the mask, if it has any. For all of them, it makes no copies."""
     return [slice(None) if mask.all() else mask] if mask.any() else []
+
+
+def _likely_path(potential: Potential, seed: int) -> Array:
+    """s (batch, M k, rows) on the best path, or on a particle's if the joint states are many."""
+    if not has_few_states(potential):
+        return particles.run(potential, _PARTICLES, np.random.default_rng(seed)).path
+    joined = Joined.all_of(potential)
+    table, moves, edges, frequencies = joined.arguments(potential.opened())
+    chain.decode(table, moves, edges, np.ones_like(frequencies))
+    return joined.states.T @ table
 
 
 def _from_nothing(potential: Potential, step: Step) -> Expectations:
@@ -158,8 +169,7 @@ class _Chains:
         return first
 
     def from_path(self, seed: int) -> Expectations:
-        start = particles.run(self.potential, _PARTICLES, np.random.default_rng(seed)).path
-        return self.climb(start, WARM_SWEEPS + 1)
+        return self.climb(_likely_path(self.potential, seed), WARM_SWEEPS + 1)
 
     def challenge(self, found: Expectations, seed: int) -> Expectations:
         """Climb from a new path, and then from the better of the two in each stretch of dispute."""

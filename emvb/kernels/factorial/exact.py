@@ -9,13 +9,11 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels import chain
 from emvb.kernels.factorial import recursions
-from emvb.kernels.factorial.joined import Joined
+from emvb.kernels.factorial.joined import Joined, has_few_states
 from emvb.kernels.factorial.potential import Expectations, Potential, joint_states
 from emvb.kernels.factorial.recursions import Moves, Scores, Stretch
 from emvb.kernels.simd import LANES, padded
 
-#: Up to this many joint states, moving all the chains at once is the quicker way.
-FEW_STATES = 16
 #: How many filtered probabilities are held at once, and how many at each level of checkpoints.
 CELLS = 2**20
 CHECKPOINT_CELLS = 2**23
@@ -29,8 +27,9 @@ _NEVER = -1e200
 
 def solve(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
     """The rows' log normalisers ln p(x_t | x_<t), and the backward pass that gives the rest."""
-    if (states := potential.k**potential.chains) <= FEW_STATES:
+    if has_few_states(potential):
         return _solve_as_one_chain(potential)
+    states = potential.k**potential.chains
     batch, step = len(potential.fields), max(1, CELLS // (potential.edges[-1] * states))
     if batch <= step:
         return _solve_together(potential)
@@ -79,7 +78,11 @@ def _indicators(chains: int, k: int) -> tuple[Array, Array, int]:
     merged = next(count for count in range(1, 4) if k**count > LANES // 2)
     depth = chains - merged
     heads = np.pad(joint_states(depth, k), ((0, 0), (0, merged * k)))
-    return heads, np.pad(joint_states(merged, k), ((0, -(k**merged) % LANES), (depth * k, 0))), depth
+    return (
+        heads,
+        np.pad(joint_states(merged, k), ((0, -(k**merged) % LANES), (depth * k, 0))),
+        depth,
+    )
 
 
 @dataclass(eq=False)

@@ -8,6 +8,13 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.kernels.factorial.potential import Expectations, Potential, by_row, joint_states
 
+#: Up to this many joint states, moving all the chains at once is quicker than one at a time.
+FEW_STATES = 16
+
+
+def has_few_states(potential: Potential) -> bool:
+    return bool(potential.k**potential.chains <= FEW_STATES)
+
 
 @dataclass(frozen=True, eq=False)
 class Joined:
@@ -48,7 +55,12 @@ class Joined:
         potential, table = self.potential, self.states @ fields
         table += self.within
         moves = self._by_chain @ potential.log_transitions[:, self.chains] @ self._by_chain.mT
-        return table, np.ascontiguousarray(moves.sum(axis=1)), potential.edges, potential.frequencies
+        return (
+            table,
+            np.ascontiguousarray(moves.sum(axis=1)),
+            potential.edges,
+            potential.frequencies,
+        )
 
     def counts(self, pairs: Array) -> Array:
         """(batch, chains, k, k) each chain's transition counts, from those of the joint states."""

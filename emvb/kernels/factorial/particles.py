@@ -144,9 +144,8 @@ def _filter(
                         for i in range(k):
                             gap = targets[s, own + i, t]
                             for n in range(m):
-                                gap -= roots[
-                                    s, pattern, np.uint64(n * k + states[now, p, n]), own + i
-                                ]
+                                entry = np.uint64(n * k + states[now, p, n])
+                                gap -= roots[s, pattern, entry, own + i]
                             gaps[i] = gap
                         for j in range(k):
                             score = logs[p] + moves[s, m, states[now, p, m], j]

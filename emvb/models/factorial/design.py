@@ -41,10 +41,7 @@ class Design:
     @cached_property
     def deviations(self) -> Array:
         """(terms, M k) the matrix that takes s to φ − `average`."""
-        return (
-            self.features
-            - self.features @ np.kron(np.eye(self.chains), np.ones((self.k,) * 2)) / self.k
-        )
+        return self.features @ np.kron(np.eye(self.chains), np.eye(self.k) - 1 / self.k)
 
     @cached_property
     def contrasts(self) -> Array:
@@ -52,6 +49,11 @@ class Design:
         first = np.eye(self.k)[:1]
         differences = np.kron(np.eye(self.chains), np.eye(self.k)[1:] - first)
         return np.vstack([np.tile(first, self.chains), differences])
+
+    def means(self, probabilities: Array, coefficients: Array) -> Array:
+        """(rows, d) the rows' expected means, from their states' probabilities (rows, M, k)."""
+        others = probabilities[..., 1:].reshape(len(probabilities), -1)
+        return coefficients[0] + others @ coefficients[1:]
 
     def effects(self, coefficients: Array) -> Array:
         """(..., M, k, d) what each state adds to the mean, less the average over its chain."""

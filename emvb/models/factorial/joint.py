@@ -29,7 +29,7 @@ from emvb.protocols import DRAWS, EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
 #: The exact E-step holds a few dozen arrays with a number for each joint state.
 MOST_JOINT_STATES = 2**20
 PARTICLES = 256
-RESTARTS = 10
+RESTARTS = 20
 
 #: Noise below this share of a column's variance is lost in the rounding of the E-step.
 _RESOLUTION = 1e-12
@@ -228,16 +228,15 @@ class FactorialJoint(Joint):
     def predict(self, fitted: Fitted, data: Data) -> Parameters:
         cold = approximate.COLD_WORK * self.work(data, Q(STRUCTURED))
         draws = _draws(fitted, self.work(data) if self._is_summable(data) else cold)
-        chances, means = np.zeros((len(data), self.design.chains, self.design.k)), 0.0
+        chances = np.zeros((len(data), self.design.chains, self.design.k))
+        means = np.zeros((len(data), len(data.columns)))
         for point in draws:
-            chances += (own := self.marginals(point, data) / len(draws))
-            means += (
-                own.reshape(len(data), -1) @ self.design.features.T @ point["coefficients"].mean[0]
-            )
+            chances += (own := self.marginals(point, data))
+            means += self.design.means(own, point["coefficients"].mean[0])
         return {
             "state": chances.argmax(axis=2),
-            "probability": chances,
-            "mean": np.asarray(means),
+            "probability": chances / len(draws),
+            "mean": means / len(draws),
             "log_density": self.score(fitted, data),
         }
 
@@ -265,16 +264,11 @@ class FactorialJoint(Joint):
         """The states (rows, M) and the rows."""
         values, edges = {n: point.mean[0] for n, point in points.items()}, np.cumsum([0, *lengths])
         cumulative = (values[name].cumsum(axis=-1) for name in ("initial", "transitions"))
-        states = np.column_stack(
-            [
-                chain.walk(*own, edges, rng.random(edges[-1]))
-                for own in zip(*cumulative, strict=True)
-            ]
-        )
-        coefficients, root = values["coefficients"], np.linalg.cholesky(values["covariance"][0, 0])
-        rows = coefficients[0] + rng.standard_normal((len(states), len(root))) @ root.T
-        indicators = states[..., None] == np.arange(1, self.design.k)
-        return states, rows + indicators.reshape(len(states), -1) @ coefficients[1:]
+        chains = zip(*cumulative, strict=True)
+        states = np.column_stack([chain.walk(*own, edges, rng.random(edges[-1])) for own in chains])
+        means = self.design.means(np.eye(self.design.k)[states], values["coefficients"])
+        root = np.linalg.cholesky(values["covariance"][0, 0])
+        return states, means + rng.standard_normal(means.shape) @ root.T
 
 
 def _draws(fitted: Fitted, work: float) -> list[Beliefs]:

@@ -60,11 +60,8 @@ def declare(setting: Setting, design: Design) -> dict[str, Block]:
     transitions = setting.probabilities("transitions", "concentration", (chains, k, k), dims)
 
     variance = np.where(profile.variance == 0, 1.0, profile.variance)
-    noise, sd, layout = (
-        profile.extras.get("noise", profile.variance),
-        np.sqrt(variance),
-        Covariance.of(d),
-    )
+    noise = profile.extras.get("noise", profile.variance)
+    sd, layout = np.sqrt(variance), Covariance.of(d)
     centre = setting.hyperparameter("mean", profile.mean, above=-np.inf)
     share = np.where(profile.variance == 0, 1.0, noise / variance).min()
     strength = setting.hyperparameter("mean_precision", 0.1 * chains * share)

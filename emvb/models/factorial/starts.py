@@ -2,11 +2,11 @@
 
 A guess keeps some chains (none, at first) and renews the others in one of two ways. Fitting one
 ordinary HMM at a time to what the rest leave finds chains that show in directions of their own.
-Small random effects under a wide covariance let EM itself part those that do not. Neither depends
-on the data's units.
+Random effects let EM itself part those that do not. Neither depends on the data's units.
 """
 
 from dataclasses import dataclass
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,19 @@ from emvb.priors import Beliefs, Point
 ROWS = 2000
 #: So many HMMs take a few iterations each, and the best of them some more.
 _CANDIDATES, _TRIAL, _FINISH = 8, 4, 8
-_STICKY = 0.9
+
+
+class _Style(NamedTuple):
+    """A kind of random guess: the shares of the variance that go to the new chains' effects and to
+    the noise, and the chance that a chain stays where it is, rather than drawing a state anew."""
+
+    effects: float
+    noise: float
+    stickiness: float
+
+
+#: Sticky guesses never find chains that alternate, and timid ones seldom find rare states.
+_STYLES = _Style(0.5, 0.5, 0.9), _Style(2, 0.15, 0), _Style(2, 0.15, 0.9), _Style(0.5, 0.5, 0)
 
 
 class Chains(NamedTuple):
@@ -53,11 +65,8 @@ class Guesser:
     rng: Rng
 
     def __post_init__(self) -> None:
-        mean, variance, frequencies = (
-            self.profile.mean,
-            self.profile.variance,
-            self.data.frequencies(),
-        )
+        mean, variance = self.profile.mean, self.profile.variance
+        frequencies, self._styles = self.data.frequencies(), cycle(_STYLES)
         sd = np.sqrt(np.where(variance > 0, variance, 1.0))[:, None]
         self.weights, self.edges = padded(frequencies / frequencies.max(), 0.0), edges_of(self.data)
         x = padded(_filled((self.data.cells() - mean[:, None]) / sd))
@@ -67,7 +76,9 @@ class Guesser:
     def fresh(self, count: int) -> Beliefs:
         k = self.design.k
         none = Chains(np.empty((0, k, len(self.weights))), np.empty((0, k, k)))
-        return self._points([self._renew(none, index) for index in range(count)])
+        # Fitting to residuals costs far more than a random guess, and its results vary less.
+        guesses = (self._at_random if i % 4 else self._by_residuals for i in range(count))
+        return self._points([guess(none) for guess in guesses])
 
     def revised(self, found: Chains, count: int, may_idle: bool) -> Beliefs:
         """Guesses that each renew two or three of the chains that were found.
@@ -78,7 +89,8 @@ class Guesser:
         guesses = [self._idle(Chains(marginals[:-1], found.transitions[:-1]))] if may_idle else []
         for index in range(count - len(guesses)):
             kept = self.rng.permutation(chains)[min(2 + index // 2 % 2, chains - 1) :]
-            guesses.append(self._renew(Chains(marginals[kept], found.transitions[kept]), index))
+            renew = self._at_random if index % 2 else self._by_residuals
+            guesses.append(renew(Chains(marginals[kept], found.transitions[kept])))
         return self._points(guesses)
 
     def _idle(self, kept: Chains) -> _Guess:
@@ -86,9 +98,6 @@ class Guesser:
         coefficients = np.vstack([coefficients, np.zeros((k - 1, len(self.x)))])
         transitions = np.array([*kept.transitions, np.eye(k)[np.zeros(k, dtype=int)]])
         return _Guess(coefficients, self._covariance(residuals), transitions)
-
-    def _renew(self, kept: Chains, index: int) -> _Guess:
-        return self._at_random(kept) if index % 2 else self._by_residuals(kept)
 
     def _points(self, guesses: list[_Guess]) -> Beliefs:
         coefficients, covariance, transitions = map(np.array, zip(*guesses, strict=True))
@@ -116,20 +125,17 @@ class Guesser:
 
     def _at_random(self, kept: Chains) -> _Guess:
         coefficients, residuals = self._regress(kept.marginals)
-        new, covariance = (
-            Design(self.design.chains - len(kept.marginals), self.design.k),
-            self._covariance(residuals),
-        )
-        effects = self.rng.standard_normal((new.chains, new.k, len(self.x))) / np.sqrt(
-            2 * new.chains
-        )
-        effects = (effects - effects.mean(axis=1, keepdims=True)) @ np.linalg.cholesky(covariance).T
-        added = new.coefficients(coefficients[0], effects)
-        sticky = _STICKY * np.eye(new.k) + (1 - _STICKY) / new.k
+        style, covariance = next(self._styles), self._covariance(residuals)
+        new = Design(self.design.chains - len(kept.marginals), self.design.k)
+        effects = self.rng.standard_normal((new.chains, new.k, len(self.x)))
+        effects -= effects.mean(axis=1, keepdims=True)
+        root = np.linalg.cholesky(style.effects / new.chains * covariance)
+        added = new.coefficients(coefficients[0], effects @ root.T)
+        transitions = style.stickiness * np.eye(new.k) + (1 - style.stickiness) / new.k
         return _Guess(
             np.vstack([added[:1], coefficients[1:], added[1:]]),
-            covariance / 2,
-            np.array([*kept.transitions, *[sticky] * new.chains]),
+            style.noise * covariance,
+            np.array([*kept.transitions, *[transitions] * new.chains]),
         )
 
     def _by_residuals(self, kept: Chains) -> _Guess:

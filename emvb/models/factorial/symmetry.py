@@ -30,11 +30,13 @@ class Symmetry:
         own, k = [held[name] for name in ("initial", "transitions") if name in held], self.design.k
         # A swap and a rotation generate every order.
         orders = np.array([1, 0, *range(2, k)]), np.roll(np.arange(k), 1)
-        return all(np.allclose(value, value[0], 1e-12, 0) for value in own), all(
+        chains = all(np.allclose(value, value[0], 1e-12, 0) for value in own)
+        states = all(
             np.allclose(value, value[:, *np.ix_(*[order] * (value.ndim - 1))], 1e-12, 0)
             for value in own
             for order in orders
         )
+        return chains, states
 
     @property
     def log_copies(self) -> float:

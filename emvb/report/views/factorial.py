@@ -51,8 +51,7 @@ def section(results: Results) -> Iterator[Block]:
     coefficients, noise = fit.parameters["coefficients"], np.diag(fit.parameters["covariance"])
     effects = design.effects(coefficients)[:_MOST_CHAINS] / np.sqrt(noise)
     telling = np.argsort(-np.square(effects).sum(axis=(0, 1)), kind="stable")
-    flat = opening.probabilities.reshape(len(opening.probabilities), -1)
-    signal = flat @ design.features.T @ coefficients
+    signal = design.means(opening.probabilities, coefficients)
 
     panels = [
         Plot(
