@@ -41,6 +41,7 @@ def dense(corpus):
         (LONG, {"sequence": "doc", "columns": ["term"], "weights": "n"}),
         (pd.concat([LONG.assign(n=LONG.n // 2), LONG.assign(n=-(-LONG.n // 2))]), {"sequence": 0}),
         (LISTS, {}),
+        (pd.Series(LISTS, index=[9, 8, 7, 6]), {}),
     ],
 )
 def test_every_form_gives_the_same_counts(source, roles):
@@ -89,6 +90,8 @@ def test_new_documents_are_matched_by_name_or_else_by_position():
         (LONG.set_axis(["a", "b", "c"], axis=1), {}, "--sequence"),
         (LONG.assign(more=1), {"sequence": "doc"}, "3 columns are left"),
         ({"doc": [1, 2], "word": [0.5, 1]}, {"sequence": "doc"}, "text or a whole number"),
+        ([[0, 1, 3, 3], [1, 2]], {}, "numbered words into strings"),
+        ([[(0, 1), (3, 2)], [(1, 1), (2, 2)]], {}, "or pass a sparse matrix"),
         (["the cat", "a dog"], {}, "split each text"),
         (sparse.csr_array(COUNTS), {"weights": [1, 2]}, "2 values, but the data have 4 rows"),
         (sparse.csr_array((0, 3)), {}, "shape"),

@@ -9,7 +9,9 @@ from scipy import stats
 from scipy.integrate import quad
 from scipy.special import digamma, gammaln, logsumexp, softmax, xlogy
 
+from emvb.kernels.simd import padded
 from emvb.kernels.topics import mean_field
+from emvb.kernels.topics.mixing import differentiate
 from emvb.kernels.topics.urn import count_recursion, count_vectors, gibbs
 
 DOCUMENTS = [[0, 3, 3, 1, 4], [], [2], [4, 4, 4, 0, 1, 1]]
@@ -121,6 +123,19 @@ def test_a_bad_member_spoils_only_itself():
     bounds, _ = run_mean_field(odds, 0.5, np.zeros((2, 4, 4)))
     assert np.isnan(bounds[0].sum())
     assert_allclose(bounds[1], clean[1])
+
+
+@pytest.mark.parametrize("k", [3, 11])
+def test_given_proportions_the_likelihood_and_its_slopes_are_those_of_dense_tables(k):
+    topics, shares = random_odds(k), np.random.default_rng(0).dirichlet(np.ones(k), (2, 4))
+    counts = np.array([np.bincount(np.array(words, dtype=int), minlength=5) for words in DOCUMENTS])
+    points = padded(shares, 0.0), padded(topics, 0.0)
+    by_shares, by_topics = map(np.zeros_like, points)
+    entries = STARTS, TOKENS, np.ones(len(TOKENS)), COPIES
+    fits, chances = differentiate(*points, entries, by_shares, by_topics), shares @ topics.mT
+    assert_allclose(fits, (counts * np.log(chances)).sum(axis=2))
+    assert_allclose(by_shares[..., :k], counts / chances @ topics)
+    assert_allclose(by_topics[..., :k], (COPIES[:, None] * counts / chances).mT @ shares)
 
 
 def test_gibbs_converges_to_the_posterior():

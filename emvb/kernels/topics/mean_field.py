@@ -53,7 +53,9 @@ def count_log(counts: Any, mass: Any, ratio: Any) -> Any:
 
 
 @kernel
-def _climb(table: Array, counts: Array, alpha: float, tol: float, work: Array, live: Array) -> float:
+def _climb(
+    table: Array, counts: Array, alpha: float, tol: float, work: Array, live: Array
+) -> float:
     """Update q(proportions) = Dirichlet(α + n) and q(words' topics) in turn, for one document.
 
     `table` (k, words) holds its words' odds. The rows of `work` are n, which is the start and the

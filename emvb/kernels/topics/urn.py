@@ -14,7 +14,18 @@ from typing import Any
 import numpy as np
 
 from emvb.arrays import Array, Rng
-from emvb.kernels.simd import LANES, helper, if_greater, kernel, load, log, splat, spread, store, total
+from emvb.kernels.simd import (
+    LANES,
+    helper,
+    if_greater,
+    kernel,
+    load,
+    log,
+    splat,
+    spread,
+    store,
+    total,
+)
 
 # Less probable states are dropped, which keeps denormals out and the backward pass finite.
 _NEGLIGIBLE = 1e-200

@@ -10,6 +10,7 @@ from scipy import sparse
 from emvb.arrays import Array, Rng
 from emvb.data import Data
 from emvb.data.counts import Corpus
+from emvb.data.profile import Profile
 from emvb.layouts import Groups, edges_of
 from emvb.protocols import Fold, Span
 
@@ -43,6 +44,10 @@ class Documents(Groups):
         return results if len(results) == len(starts) else np.add.reduceat(results, starts)
 
 
+def vocabulary_of(corpus: Data | Profile) -> tuple[str, ...]:
+    return corpus.levels[corpus.columns[0]]
+
+
 def lengths_of(corpus: Data) -> Array:
     """(documents,) the number of words in each."""
     return np.add.reduceat(corpus.sizes(), edges_of(corpus)[:-1])
@@ -50,7 +55,7 @@ def lengths_of(corpus: Data) -> Array:
 
 def frequencies(corpus: Data) -> Array:
     """(vocabulary,) how often each word is said."""
-    words, size = corpus.values[:, 0].astype(int), len(corpus.levels[corpus.columns[0]])
+    words, size = corpus.values[:, 0].astype(int), len(vocabulary_of(corpus))
     return np.bincount(words, corpus.sizes() * corpus.frequencies(), size)
 
 

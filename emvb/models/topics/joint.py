@@ -19,7 +19,7 @@ from emvb.graph import Factor, Form, Graph, Variable, each
 from emvb.joint import Joint, Quantity
 from emvb.models.topics import allocation, completion
 from emvb.models.topics.allocation import Allocation, Odds
-from emvb.models.topics.documents import Bags, lengths_of
+from emvb.models.topics.documents import Bags, lengths_of, vocabulary_of
 from emvb.models.topics.starts import starting_topics
 from emvb.priors import Beliefs, Block, Dirichlet, Moments, Point
 from emvb.priors.block import batch_size
@@ -33,11 +33,13 @@ MEAN_FIELD = "mean-field"
 MOST_DRAWN = 5_000_000
 #: Starts are made on about this many rows, and race by default only on fewer words than this.
 _START_ROWS, _FEW_WORDS = 400_000, 2000
-_MANY_WORDS = 100_000
+#: From this many words on, the mean field's default `tol` is so many nats a word.
+_MANY_WORDS, _WORD_TOL = 100_000, 1e-4
 #: Topics nearer than this Hellinger distance are duplicates.
 _DUPLICATE = 0.01
 _HEADLINES, _TOP_WORDS = 50, 8
 _PREDICTED_ROWS = 2**16
+#: A leap repeats this much of each count's relative change.
 _OVERSHOOT = 0.9
 
 
@@ -52,7 +54,7 @@ class TopicJoint(Joint):
     eta: float
 
     def declare(self, setting: Setting) -> dict[str, Block]:
-        shape = self.k, len(setting.profile.levels[setting.profile.columns[0]])
+        shape = self.k, len(vocabulary_of(setting.profile))
         prior, dims = Dirichlet(np.broadcast_to(self.eta, shape)), ("component", "word")
         return setting.block("topics", prior, Simplex(shape), dims, guess=1 / shape[1])
 
@@ -72,7 +74,7 @@ class TopicJoint(Joint):
 
     @property
     def vocabulary(self) -> tuple[str, ...]:
-        return self.profile.levels[self.profile.columns[0]]
+        return vocabulary_of(self.profile)
 
     @property
     def documents(self) -> int:
@@ -165,7 +167,7 @@ class TopicJoint(Joint):
         """On many words, the mean-field bound's local optima lie far further apart than this."""
         if q.family != MEAN_FIELD or (n := self.profile.n) <= _FEW_WORDS:
             return 0.0
-        return 1e-4 * n * min(n / _MANY_WORDS, 1) ** 2
+        return _WORD_TOL * n * min(n / _MANY_WORDS, 1) ** 2
 
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
         if "topics" not in self.free:
@@ -210,7 +212,8 @@ class TopicJoint(Joint):
     def headlines(self, parameters: Parameters) -> list[str]:
         tops = np.argsort(-parameters["topics"][:_HEADLINES], axis=1, kind="stable")[:, :_TOP_WORDS]
         words = (", ".join(self.vocabulary[word] for word in top) for top in tops)
-        return [f"topic {j}: {listed}" for j, listed in enumerate(words)]
+        sizes = f"{self.documents:,} documents, and a vocabulary of {len(self.vocabulary):,} words"
+        return [sizes, *(f"topic {j}: {listed}" for j, listed in enumerate(words))]
 
     def predict(self, fitted: Fitted, data: Data) -> Parameters:
         """One result for each document, under the topics' point estimate or posterior mean."""
@@ -239,14 +242,10 @@ class TopicJoint(Joint):
         if like is not None:
             raise InputError("simulated documents cannot replace these; resample documents instead")
         shares = Dirichlet(np.full((len(lengths), self.k), self.alpha)).sample(rng)
-        labels = np.tile(np.arange(self.k), len(lengths)).repeat(
-            rng.multinomial(lengths, shares).ravel()
-        )
-        owners = np.arange(len(lengths)).repeat(lengths)
-        labels, rows = (
-            labels[np.lexsort((rng.random(len(owners)), owners))],
-            np.ones((len(owners), 2)),
-        )
+        uses, owners = rng.multinomial(lengths, shares), np.arange(len(lengths)).repeat(lengths)
+        by_topic = np.tile(np.arange(self.k), len(lengths)).repeat(uses.ravel())
+        labels = by_topic[np.lexsort((rng.random(len(owners)), owners))]
+        rows = np.ones((len(owners), 2))
         for j, topic in enumerate(points["topics"].mean[0]):
             rows[labels == j, 0] = rng.choice(len(topic), np.count_nonzero(labels == j), p=topic)
         return labels, rows

@@ -9,12 +9,13 @@ import numpy as np
 
 from emvb.data import Data
 from emvb.data.columns import listing
-from emvb.data.counts import COUNT, WORD, as_corpus
+from emvb.data.counts import as_corpus
 from emvb.data.profile import Profile
+from emvb.data.word_tables import COUNT, WORD
 from emvb.errors import EmvbWarning, InputError, require_count
 from emvb.layouts import Layout
 from emvb.models.base import MOST_COMPONENTS, Model
-from emvb.models.topics.documents import Documents, frequencies, lengths_of
+from emvb.models.topics.documents import Documents, frequencies, lengths_of, vocabulary_of
 from emvb.models.topics.joint import TopicJoint
 from emvb.models.topics.lifted import LiftedTopicJoint
 from emvb.priors.part import Setting
@@ -56,7 +57,7 @@ class LDA(Model):
 
     def read_new(self, source: Any, profile: Profile, **roles: Any) -> Data:
         """Documents to predict or score, without the words that no training document used."""
-        known = profile.levels[profile.columns[0]]
+        known = vocabulary_of(profile)
         corpus = as_corpus(source, like=(profile.columns, known), **_without_labels(roles))
         seen = np.zeros(len(corpus.vocabulary), dtype=bool)
         seen[: len(known)] = profile.extras["seen"]
@@ -77,7 +78,7 @@ class LDA(Model):
         return super().unit_columns(roles) or ()
 
     def read_part(self, source: Any, profile: Profile, **roles: Any) -> Data:
-        known = profile.levels[profile.columns[0]]
+        known = vocabulary_of(profile)
         corpus = as_corpus(source, like=(profile.columns, known), **_without_labels(roles))
         if "sequence" in roles and (new := corpus.vocabulary[len(known) :]):
             raise InputError(f"the words {listing(new)} were not found on the first pass")
@@ -99,10 +100,7 @@ class LDA(Model):
 
     def assemble(self, setting: Setting) -> TopicJoint:
         profile = setting.profile
-        words, documents = (
-            len(profile.levels[profile.columns[0]]),
-            profile.extras.get("documents", 0),
-        )
+        words, documents = len(vocabulary_of(profile)), profile.extras.get("documents", 0)
         limits = {"words": (words, MOST_TOPIC_CELLS), "documents": (documents, MOST_PROPORTIONS)}
         for what, (size, most) in limits.items():
             if self.k * size > most:
