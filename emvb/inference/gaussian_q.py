@@ -42,8 +42,7 @@ class GaussianQ:
         """With the components in a new order, which is a linear map of u."""
         points = np.vstack([self.mean, self.mean + self.root.T])
         mean, *ends = density.relabel(points, np.tile(order, (len(points), 1)))
-        root = np.linalg.qr(ends - mean, mode="r").T
-        return GaussianQ(mean, root * np.sign(root.diagonal()))
+        return GaussianQ(mean, lower_root(ends - mean))
 
     @property
     def is_mean_field(self) -> bool:
@@ -69,6 +68,12 @@ class Climb:
     converged: bool
     history: Array
     hessian: Array | None = None
+
+
+def lower_root(rows: Array) -> Array:
+    """The Cholesky factor of rowsᵀ rows, without the loss of digits in forming that."""
+    root = np.linalg.qr(rows, mode="r").T
+    return root * np.sign(root.diagonal())
 
 
 def laplace(density: Density, centre: Array) -> GaussianQ:
@@ -189,7 +194,7 @@ def _climb(stage: _Stage, evaluations: int, settled: float) -> tuple[GaussianQ, 
         # A step into overflow looks like a steep wall, from which the line search backs away.
         return (values[0] - elbo, -gradient) if sound else (1e3, np.zeros_like(x))
 
-    def stop_on_a_plateau(intermediate_result: object) -> None:
+    def stop_on_a_plateau(_: Array) -> None:
         if len(values) > _WINDOW and values[-1] - values[-_WINDOW] < settled / 4:
             raise StopIteration
 
@@ -223,6 +228,6 @@ def estimate_elbo(
         error, drawn = terms.std(ddof=1) / np.sqrt(len(terms)), 2 * len(terms)
         # Few draws can miss a long tail, so they must meet the target with more to spare.
         is_met = not error > target * min(1, drawn * target / 40) ** 0.5
-        if is_met or drawn >= MOST_DRAWS or drawn * density.sweep.work > _PATIENCE:
+        if is_met or drawn >= MOST_DRAWS or drawn * density.work > _PATIENCE:
             return float(terms.mean()), float(error)
         count = drawn

@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
 from pytensor.graph import Apply, Op
 
 from emvb.arrays import Array, Rng
@@ -39,6 +40,11 @@ _confirmed: WeakSet[Problem] = WeakSet()
 def uncompiled() -> Any:
     """A context for graphs that run so few times that compiling them would take far longer."""
     return pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
+
+
+def as_written() -> Any:
+    """A context for graphs that run only a few times, so that even rewriting them takes longer."""
+    return pytensor.config.change_flags(mode=Mode(linker="py", optimizer=None), cxx="")
 
 
 def to_pymc(model: Model | Spec, data: Any = None, **roles: Any) -> pm.Model:
@@ -181,7 +187,7 @@ def confirm_density(problem: Problem, u: Array) -> None:
     lengths = np.diff(np.unique(np.minimum(edges_of(data), size)))
     head = data.take(slice(size), None if data.lengths is None else lengths)
     density = Density(Sweep(joint, head, 1))
-    with uncompiled():
+    with as_written():
         theirs = np.array(list(map(flat_log_density(build(joint, head), density), u)))
     ours = density(u)
     comparable = np.isfinite(ours) & np.isfinite(theirs)

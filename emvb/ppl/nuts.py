@@ -17,7 +17,7 @@ from scipy.linalg import solve_triangular
 
 from emvb.arrays import Array, Parameters, Rng
 from emvb.inference.density import Density
-from emvb.inference.gaussian_q import GaussianQ
+from emvb.inference.gaussian_q import GaussianQ, lower_root
 from emvb.ppl.lockstep import ask, together
 from emvb.ppl.model import uncompiled
 from emvb.priors.supports import flatten
@@ -114,16 +114,13 @@ def rounding(points: Array, gradients: Array) -> Array:
     covariances also count `size` draws of a standard normal, so that directions which the chains
     have hardly seen keep their scale.
     """
-    size = points.shape[1]
+    standard = np.sqrt(size := points.shape[1]) * np.eye(size)
     spread, steepness = (
-        centred.T @ centred + size * np.eye(size)
-        for centred in (points - points.mean(axis=0), gradients - gradients.mean(axis=0))
+        lower_root(np.vstack([rows - rows.mean(axis=0), standard])) for rows in (points, gradients)
     )
-    # With steepness = L Lᵀ, the equation is (Lᵀ Σ L)² = Lᵀ spread L.
-    lower = np.linalg.cholesky(steepness)
-    axes, sizes, _ = np.linalg.svd(lower.T @ np.linalg.cholesky(spread))
-    factor = solve_triangular(lower.T, axes * np.sqrt(sizes))
-    return np.linalg.cholesky(factor @ factor.T)
+    # With these roots S and G, the equation is (Gᵀ Σ G)² = (Gᵀ S)(Gᵀ S)ᵀ.
+    axes, sizes, _ = np.linalg.svd(steepness.T @ spread)
+    return lower_root(solve_triangular(steepness.T, axes * np.sqrt(sizes)).T)
 
 
 def diagnose(blocks: list[Array], stats: Parameters) -> dict[str, float]:

@@ -49,7 +49,7 @@ def test_a_gaussian_posterior_is_found_exactly(method):
 class Correlated:
     """A normalised Gaussian density, with as much of `Density` as ADVI asks for."""
 
-    size, sweep = 6, SimpleNamespace(work=0.0)
+    size, work, sweep = 6, 0.0, SimpleNamespace(work=0.0)
     precision = np.linalg.inv(0.1 * np.eye(6) + 0.9)
 
     def __call__(self, u):

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import emvb
-from emvb.ppl.model import flat_log_density, uncompiled
+from emvb.ppl.model import as_written, flat_log_density, uncompiled
 from emvb.priors.block import public_values, read_points
 from emvb.problem import Problem
 from tests.cases import CASES, EVERY, some, table
@@ -34,18 +34,18 @@ def check_density(case, kind, missing, lengths=None, **settings):
 
 @pytest.mark.parametrize("case", EVERY, ids=str)
 def test_every_familys_density_with_missing_cells(case):
-    with uncompiled():
+    with as_written():
         check_density(case, "mixture", 0.2)
 
 
 @pytest.mark.parametrize("case", some("gaussian-full", "poisson"), ids=str)
 def test_an_hmms_density_over_several_sequences(case):
-    with uncompiled():
+    with as_written():
         check_density(case, "hmm", 0, [1, 9, 20])
 
 
 def test_the_density_under_independent_priors():
-    with uncompiled():
+    with as_written():
         check_density(CASES["gaussian-tied"], "mixture", 0, prior={"mean_covariance": [4, 9]})
 
 

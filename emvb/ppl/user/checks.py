@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pytensor
 from pymc.logprob.utils import ParameterValueError
-from pytensor.compile.mode import Mode
 
 from emvb.arrays import Array, Rng
 from emvb.errors import InputError
+from emvb.ppl.model import as_written
 from emvb.ppl.user.reading import Reading, quietly
 from emvb.ppl.user.scores import Theta
 from emvb.ppl.user.structure import Structure
@@ -47,11 +47,10 @@ def confirm_density(reading: Reading, points: Sequence[tuple[Theta, Array]]) -> 
     terms = {term.name: term.node for term in reading.terms}
     nodes = [*values, *(terms[name] for name in source.densities)]
     program = Program([*(each.node for each in reading.parameters), *sites.nodes], nodes)
-    with quietly():
+    with quietly(), as_written():
         theirs = pytensor.function(
             list(source.values.values()),
             list(source.densities.values()),
-            mode=Mode(linker="py", optimizer=None),
             on_unused_input="ignore",
             allow_input_downcast=True,
             accept_inplace=True,
