@@ -78,6 +78,15 @@ def report(page, real, simulated):
         the evidence takes {fewer} more. The true k was chosen {share(picks["evidence"] == 3):.0%}
         of the time by the evidence, and {share(picks["ELBO"] == 3):.0%} by the ELBO."""
     )
+    gains = simulated.pivot(index="replicate", columns="k", values="evidence")
+    gains = gains.reindex(columns=range(1, 6)).diff(axis="columns")
+    page.finding(
+        f"""In those simulations the third component adds {average(gains[3])} nats to the evidence,
+        the fourth {average(gains[4])} and the fifth {average(gains[5])}. A spare component costs
+        little, since it can share a cluster with another, and this prior favours components
+        narrower than the true ones. So the evidence can rule out too few components, but its
+        peak does not count the clusters."""
+    )
     for name, picked in choices(real, "data").astype("Int64").iterrows():
         rows = real[real["data"] == name].set_index("k")
         best, own = rows.loc[picked["evidence"]], rows.loc[picked["ELBO"]]

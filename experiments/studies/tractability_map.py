@@ -21,6 +21,8 @@ experiment = emvb.Experiment(
 
 #: Iterations that are predicted to take longer than this are not timed.
 MOST_SECONDS = 0.2
+#: The most seconds that the map shows.
+TOP = 1e3
 
 
 def series(rows, columns, rng):
@@ -211,7 +213,11 @@ def draw_costs(panels, wider):
         if len(refused := each.index[each["tractable"] < 0.5]):
             axes.axvspan(refused[0], each.index[-1] * 1.05, color=LOOKS["vb"].colour, alpha=0.15)
             axes.text(refused[0], 3e-4, " refused", color=LOOKS["vb"].colour)
-        axes.set(title=name, xlabel=MODELS[name][0], yscale="log", ylim=(1e-4, 1e3))
+        if len(beyond := each["predicted"][each["predicted"] > TOP]):
+            axes.plot(beyond.index, [TOP / 2] * len(beyond), "^", color="grey")
+            least = f"over $10^{{{int(np.log10(beyond.min()))}}}$ s predicted"
+            axes.text(beyond.index[-1], TOP / 20, least, color="grey", ha="right")
+        axes.set(title=name, xlabel=MODELS[name][0], yscale="log", ylim=(1e-5, TOP))
         axes.set_xticks(each.index)
     for axes in panels[:, 0]:
         axes.set_ylabel("seconds")
@@ -228,7 +234,7 @@ def report(page, wider, longer, losses):
         {"; ".join(f"{name} {limit}" for name, limit in ends.items())}."""
     )
     page.table(table, "The route to p(z | x; θ), and its cost at each model's smallest size.")
-    caption = "One exact iteration on 1,000 rows. Predictions past 1,000 s run off the top."
+    caption = "One exact iteration on 1,000 rows. Triangles are predictions past the top."
     draw_costs(page.figure("map", caption, columns=3, rows=4), wider)
     costly = wider[wider["predicted"] > 0.005].dropna(subset="seconds")
     ratios = costly["seconds"] / costly["predicted"]
