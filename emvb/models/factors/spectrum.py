@@ -40,6 +40,11 @@ class Solutions(NamedTuple):
     def take(self, members: Array) -> "Solutions":
         return Solutions(*[array[members] for array in self])
 
+    def best_with(self, others: "Solutions", count: int) -> "Solutions":
+        """The `count` of both batches that fit best, in order."""
+        both = Solutions(*map(np.concatenate, zip(self, others, strict=True)))
+        return both.take(np.argsort(both.misfit, kind="stable")[:count])
+
     @property
     def loadings(self) -> Array:
         """(batch, d, k)."""
@@ -138,7 +143,7 @@ class Spectrum:
         """
         return -found.slope / outside**2
 
-    def climb(self, found: Solutions, floor: Array, tolerance: float) -> Solutions:
+    def climb(self, found: Solutions, floor: Array | float, tolerance: float) -> Solutions:
         """Fisher scoring on each of a batch, in place, until it promises less than `tolerance`.
 
         A step that fails is shortened.

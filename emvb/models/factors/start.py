@@ -54,45 +54,53 @@ class Search:
         return cls(root, unit, data.n, isotropic, exact, rng)
 
     def _optima(self, k: int, count: int) -> Solutions:
-        """Maxima of the likelihood, the best first; or, if it is not `exact`, one and some guesses.
-
-        Those keep clear of the boundary, which EM would be slow to leave.
-        """
+        """Up to `count` starts with k factors, the best first."""
         if self.isotropic:
             return principal_components(self.root, k)
-        spectrum, d = Spectrum.of(self.root, k), len(self.unit)
-        tolerance = 2 * _ROUGHLY / self.n if self.exact else 0.1 / self.n
-        floor = spectrum.ceiling * min(tolerance, 1e-3) if self.exact else np.full(d, _LOW_NOISE)
-        first = spectrum.at(np.maximum(spectrum.guess, floor)[None])
-        found = spectrum.climb(first, floor, tolerance)
-        doubtful = self.exact and d <= FEW_COLUMNS and _may_have_rivals(found)
-        if others := max(count - 1, doubtful * min(16, 500 // d)):
-            # Optima mostly differ in which columns have no noise.
-            shares, chances = self.rng.uniform(0.1, 1, (others, d)), self.rng.random((others, d))
-            guesses = np.where(chances < k / d, 0.05, 1) * shares * spectrum.guess
-            more = spectrum.at(np.maximum(guesses, floor))
-            more = spectrum.climb(more, floor, tolerance) if self.exact else more
-            found = Solutions(*map(np.concatenate, zip(found, more, strict=True)))
-            found = found.take(np.argsort(found.misfit, kind="stable")[:count])
-        if not self.exact:
+        return (self._maxima if self.exact else self._rough)(Spectrum.of(self.root, k), count)
+
+    def _guesses(self, spectrum: Spectrum, count: int) -> Array:
+        """(count, d) random noise variances. Maxima mostly differ in which columns have none."""
+        d = len(self.unit)
+        shares, chances = self.rng.uniform(0.1, 1, (count, d)), self.rng.random((count, d))
+        return np.where(chances < spectrum.k / d, 0.05, 1) * shares * spectrum.guess
+
+    def _rough(self, spectrum: Spectrum, count: int) -> Solutions:
+        """A near maximum, and guesses. All avoid the boundary, which EM is slow to leave."""
+        first = spectrum.at(np.maximum(spectrum.guess, _LOW_NOISE)[None])
+        found = spectrum.climb(first, _LOW_NOISE, 0.1 / self.n)
+        if count == 1:
             return found
-        # A step here costs less than one of EM, so the last digits are found here too.
+        guesses = np.maximum(self._guesses(spectrum, count - 1), _LOW_NOISE)
+        return found.best_with(spectrum.at(guesses), count)
+
+    def _maxima(self, spectrum: Spectrum, count: int) -> Solutions:
+        """Maxima of the likelihood to the last digit, since a step here costs less than EM's."""
+        d, tolerance = len(self.unit), 2 * _ROUGHLY / self.n
         floor = spectrum.ceiling * HEYWOOD / 3
+        # A variance this low is as good as 0 for comparing maxima, and takes fewer steps to reach.
+        low = spectrum.ceiling * min(tolerance, 1e-3) if d <= FEW_COLUMNS else floor
+        found = spectrum.climb(spectrum.at(spectrum.guess[None]), low, tolerance)
+        doubtful = d <= FEW_COLUMNS and _may_have_rivals(found)
+        if others := max(count - 1, doubtful * min(16, 500 // d)):
+            rivals = spectrum.climb(spectrum.at(self._guesses(spectrum, others)), low, tolerance)
+            found = found.best_with(rivals, count)
         return spectrum.climb(found, floor, max(2 * _EXACTLY / self.n, 1e-14))
 
-    def _restored(self, loadings: Array, noise: Array, blur: Array) -> tuple[Array, Array]:
-        """EM cannot move a factor off 0, or part two equal starts, so they are blurred."""
+    def _restored(self, loadings: Array, noise: Array, distinct: int) -> tuple[Array, Array]:
+        """Starts in the data's units, of which only the first so many are `distinct`.
+
+        EM cannot move a factor off 0, or part two equal starts, so those are blurred.
+        """
+        blur = 0.3 * (np.arange(len(noise)) >= distinct)[:, None, None]
         blur = np.where(loadings.any(axis=1, keepdims=True), blur, np.maximum(blur, 1e-6))
-        loadings = loadings + blur * np.sqrt(noise[..., None]) * self.rng.normal(
-            size=loadings.shape
-        )
+        loadings = self.rng.normal(loadings, blur * np.sqrt(noise[..., None]))
         return loadings * np.sqrt(self.unit)[:, None], noise * self.unit
 
     def of_full_size(self, k: int, count: int) -> tuple[Array, Array]:
         found = self._optima(k, count)
         members = np.arange(count) % len(found.misfit)
-        blur = 0.3 * (np.arange(count) >= len(found.misfit))[:, None, None]
-        return self._restored(found.loadings[members], found.noise[members], blur)
+        return self._restored(found.loadings[members], found.noise[members], len(found.misfit))
 
     def of_several_sizes(self, k: int, count: int) -> tuple[Array, Array]:
         """VB switches factors off but never on, so it starts from k and from the best sizes.
@@ -118,6 +126,4 @@ class Search:
         for member in range(count):
             own = chosen[member % len(chosen)]
             loadings[member, :, : own.vectors.shape[2]], noise[member] = own.loadings, own.noise
-        return self._restored(
-            loadings, noise, 0.3 * (np.arange(count) >= len(chosen))[:, None, None]
-        )
+        return self._restored(loadings, noise, distinct=len(chosen))
