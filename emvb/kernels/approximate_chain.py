@@ -46,7 +46,8 @@ def draw(
     """
     batch, k, rows = table.shape
     normalisers, pairs = np.zeros((batch, rows)), np.zeros((batch, k, k))
-    transitions, alphas, log_alphas = np.empty((k, k)), np.empty((rows, k)), np.empty((rows, k))
+    # On the way forward, the table's scores give way to the logarithms of `alphas`.
+    transitions, alphas = np.empty((k, k)), np.empty((rows, k))
     logs, shares, terms = np.empty(k), np.empty(k), np.empty(k)
     here, before, counts = np.zeros(k, np.int64), np.zeros(k, np.int64), np.zeros(k, np.int64)
     for s in range(batch):
@@ -61,12 +62,12 @@ def draw(
                     for i in range(k if t > first else 0):
                         arrival += alphas[t - 1, i] * transitions[i, j]
                     for i in range(k if arrival < _SAFE else 0):
-                        terms[i] = log_alphas[t - 1, i] + log_transitions[s, i, j]
+                        terms[i] = table[s, i, t - 1] + log_transitions[s, i, j]
                     forecast = _normalise(terms, shares) if arrival < _SAFE else np.log(arrival)
                     logs[j] = table[s, j, t] + forecast
                 normalisers[s, t] = _normalise(logs, shares)
                 for j in range(k):
-                    alphas[t, j], log_alphas[t, j] = shares[j], logs[j] - normalisers[s, t]
+                    alphas[t, j], table[s, j, t] = shares[j], logs[j] - normalisers[s, t]
             weight = frequencies[first] / paths[sequence] if np.isfinite(shares[0]) else np.nan
             share_out(paths[sequence], shares, here, rng)
             for t in range(last - 1, first - 1, -1):
@@ -80,7 +81,7 @@ def draw(
                         arrival += alphas[t - 1, i] * transitions[i, j]
                     for i in range(k):
                         shares[i] = alphas[t - 1, i] * transitions[i, j] / arrival
-                        terms[i] = log_alphas[t - 1, i] + log_transitions[s, i, j]
+                        terms[i] = table[s, i, t - 1] + log_transitions[s, i, j]
                     if arrival < _SAFE:
                         _normalise(terms, shares)
                     share_out(here[j], shares, counts, rng)

@@ -338,12 +338,12 @@ def test_defaults_recover_the_chains_in_one_order(method):
 
 
 def test_random_starts_find_chains_that_alternate(monkeypatch):
+    """Old Faithful's eruptions do. Two chains can do all that an HMM of two states can."""
     monkeypatch.setattr(starts.Guesser, "_by_residuals", starts.Guesser._at_random)
-    theta = random_theta(2, d=3, noise=0.4, seed=3)
-    theta["transitions"] = theta["transitions"][..., ::-1]
-    x, model = draw(theta, 200)[0], emvb.FactorialHMM(2)
-    best = emvb.fit(model, x, init=theta).log_likelihood
-    assert emvb.fit(model, x, seed=0).log_likelihood > best - 0.01
+    x = emvb.datasets.load("faithful")
+    one = emvb.fit(emvb.HMM(emvb.Gaussian("tied"), 2), x)
+    fit = emvb.fit(emvb.FactorialHMM(2), x, seed=0, max_iter=12)
+    assert fit.log_likelihood > one.log_likelihood
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def _likely_path(potential: Potential, seed: int) -> Array:
     if not has_few_states(potential):
         return particles.run(potential, _PARTICLES, np.random.default_rng(seed)).path
     joined = Joined.all_of(potential)
-    table, moves, edges, frequencies = joined.arguments(potential.opened())
+    table, moves, edges, frequencies = joined.arguments(potential.fields)
     chain.decode(table, moves, edges, np.ones_like(frequencies))
     return joined.states.T @ table
 

@@ -36,6 +36,7 @@ def solve(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
     # Filtering these parts twice is the price of holding only one part's probabilities.
     parts = [potential.take(slice(start, start + step)) for start in range(0, batch, step)]
 
+    @cache
     def smooth() -> Expectations:
         results = [_solve_together(part)[1]() for part in parts]
         return Expectations(*map(np.concatenate, zip(*results, strict=True)))
@@ -45,10 +46,10 @@ def solve(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
 
 def _solve_as_one_chain(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:
     joined = Joined.all_of(potential)
-    table, *rest = joined.arguments(potential.opened())
+    table, *rest = joined.arguments(potential.fields)
     terms, pairs = chain.smooth(table, *rest)
     terms[:, potential.edges[-1] :] = 0.0
-    return terms, lambda: joined.expectations(terms, table, pairs)
+    return terms, cache(lambda: joined.expectations(terms, table, pairs))
 
 
 def _solve_together(potential: Potential) -> tuple[Array, Callable[[], Expectations]]:

@@ -26,28 +26,20 @@ def count_groups(chains: int, k: int) -> int:
 def sample(potential: Potential, path: Array, draws: int, rng: Rng) -> Expectations:
     """Averages over `draws` sweeps from `path`, as s (batch, M k, rows), which is overwritten.
 
-    A member whose path is NaN has none yet. The rows' terms leave out the transitions, and draws
-    have no entropy.
+    A member whose path is NaN has none yet. The rows' terms are their scores alone, without the
+    chains' own probabilities, and draws have no entropy.
     """
-    if (groups := count_groups(potential.chains, potential.k)) == 1:
+    if count_groups(potential.chains, potential.k) == 1:
         return _all_at_once(potential, draws, rng)
     if len(cold := np.flatnonzero(np.isnan(path[:, 0, 0]))):
         some = potential.take(cold)
         sample(some, fresh := particles.run(some, _PARTICLES, rng).path, _BURN_IN, rng)
         path[cold] = fresh
-    result, fields = Expectations.zeros(potential), potential.opened()
+    result = Expectations.zeros(potential)
     for _ in range(draws):
-        for chains in np.array_split(rng.permutation(potential.chains), groups):
-            group = Joined(potential, chains)
-            with_others = potential.couplings[:, :, group.entries]
-            with_others[..., group.entries] = 0.0
-            pulls = transform(with_others, potential.patterns, path)
-            pulls += fields[:, group.entries]
-            table, pairs = _draw(group, pulls, 1, rng)
-            result.pairs[:, chains] += group.counts(pairs)
-            path[:, group.entries] = group.states.T @ np.sign(table, out=table)
+        result.pairs[...] += _sweep(potential, path, rng)
         pulls = transform(potential.couplings / 2, potential.patterns, path)
-        pulls += fields
+        pulls += potential.fields
         result.terms[...] += np.einsum("bjt,bjt->bt", path, pulls)
         result.marginals[...] += path
         result.products[...] += potential.correlate(path * potential.frequencies, path)
@@ -56,12 +48,28 @@ def sample(potential: Potential, path: Array, draws: int, rng: Rng) -> Expectati
     return result
 
 
+def _sweep(potential: Potential, path: Array, rng: Rng) -> Array:
+    """Redraw every chain in `path`, and return the counts of its transitions."""
+    counts, order = np.empty(potential.log_transitions.shape), rng.permutation(potential.chains)
+    for chains in np.array_split(order, count_groups(potential.chains, potential.k)):
+        group = Joined(potential, chains)
+        with_others = potential.couplings[:, :, group.entries]
+        with_others[..., group.entries] = 0.0
+        fields = transform(with_others, potential.patterns, path)
+        fields += potential.fields[:, group.entries]
+        table, pairs = _draw(group, fields, 1, rng)
+        counts[:, chains] = group.counts(pairs)
+        path[:, group.entries] = group.states.T @ np.sign(table, out=table)
+    return counts
+
+
 def _all_at_once(potential: Potential, draws: int, rng: Rng) -> Expectations:
-    group, fields = Joined.all_of(potential), potential.opened()
-    table, pairs = _draw(group, fields, draws, rng)
-    within = np.einsum("bjt,bjt->bt", table, group.within) * potential.per_frequency
-    result = group.expectations(within, table, pairs)
-    result.terms[...] += np.einsum("bjt,bjt->bt", result.marginals, fields)
+    group = Joined.all_of(potential)
+    table, pairs = _draw(group, potential.fields, draws, rng)
+    terms = np.einsum("bjt,bjt->bt", table, group.within)
+    terms *= potential.per_frequency
+    result = group.expectations(terms, table, pairs)
+    terms += np.einsum("bjt,bjt->bt", result.marginals, potential.fields)
     return result
 
 

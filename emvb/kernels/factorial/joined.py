@@ -54,6 +54,8 @@ class Joined:
         """The table and the rest that a pass takes, given `fields` (batch, entries, rows)."""
         potential, table = self.potential, self.states @ fields
         table += self.within
+        initial = potential.log_initial[:, self.chains].reshape(len(table), -1, 1)
+        table[..., potential.edges[:-1]] += self.states @ initial
         moves = self._by_chain @ potential.log_transitions[:, self.chains] @ self._by_chain.mT
         return (
             table,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from emvb.arrays import Array
+from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.errors import InputError
 from emvb.kernels.factorial import approximate, exact, gibbs, particles
@@ -75,18 +75,20 @@ class Step:
         potential, frequencies = self.potential, self.shard.frequencies
         terms, expected = self._solve(q, self.shard.memory)
 
-        def statistics() -> dict[str, Any]:
+        def counts() -> Parameters:
             found, firsts = expected(), potential.edges[:-1]
             initial = found.marginals[..., firsts] @ frequencies[firsts]
             return {
                 "initial": initial.reshape(potential.log_initial.shape),
                 "transitions": found.pairs,
-                "sums": self.emission.sums(found, frequencies),
             }
 
+        def statistics() -> dict[str, Any]:
+            return counts() | {"sums": self.emission.sums(expected(), frequencies)}
+
         bound = (normalisers := self.constants + terms) @ frequencies
-        if q.family == DRAWS:
-            bound += weigh(expected().pairs, potential.log_transitions)
+        for name, own in counts().items() if q.family == DRAWS else ():
+            bound += weigh(own, self.beliefs[name].mean_log)
         return Local(bound, statistics, normalisers)
 
     def marginals(self, q: Q) -> Array:
