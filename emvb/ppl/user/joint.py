@@ -22,6 +22,7 @@ from emvb.ppl.user.integrating import Integration
 from emvb.ppl.user.newton import Newton
 from emvb.ppl.user.pilot import FEW
 from emvb.ppl.user.scores import Expected, Theta
+from emvb.ppl.user.summing import Summation
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import batch_size, permuted
 from emvb.priors.distribution import reveal
@@ -72,13 +73,20 @@ class UserJoint(Blocks):
     def route(self, data: Data) -> Route:
         return self.analysis.route
 
+    def _simplest(self, q: Q) -> Q:
+        """A mean field over labels that no term links is their posterior, which is quicker."""
+        is_unlinked = (
+            isinstance(self.analysis.exact, Summation) and self.analysis.structure.widest <= 1
+        )
+        return EXACT_Q if is_unlinked and q.family != DRAWS else q
+
     def _approximate_work(self, q: Q) -> float:
         analysis = self.analysis
         passes = analysis.chains.passes(q.draws) if q.family == DRAWS else analysis.field.passes
         return passes * (analysis.one_pass + 10 * analysis.sites.count)
 
     def work(self, data: Data, q: Q = EXACT_Q) -> float:
-        if q.family == EXACT:
+        if self._simplest(q).family == EXACT:
             return self.analysis.route.operations
         return self._approximate_work(q) + (self._refit_work(q.draws) if q.family == DRAWS else 0)
 
@@ -95,10 +103,12 @@ class UserJoint(Blocks):
         return PIECE_CELLS // scores.members_at_once(settings) + 1
 
     def memory(self, shard: Shard, q: Q) -> int:
+        if self._simplest(q).family == EXACT:
+            return 0
         return self.analysis.chains.memory if q.family == DRAWS else self.analysis.field.memory
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
-        return partial(self._step, beliefs, q)
+        return partial(self._step, beliefs, self._simplest(q))
 
     def _step(self, beliefs: Beliefs, q: Q, shard: Shard) -> Local:
         analysis, theta, exact = self.analysis, self.theta(beliefs), self.analysis.exact

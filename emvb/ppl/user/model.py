@@ -166,8 +166,9 @@ def from_pymc(
     return UserModel(names, Analyses(Symmetry(analysis), states), fixed=fixed or {})
 
 
-def from_file(reference: str, latent: Any = (), **options: Any) -> UserModel:
-    """Run the file in "model.py:name", and take the model or the function that makes one."""
+def from_file(reference: str, latent: Sequence[str] = ()) -> UserModel:
+    """Run the file in "model.py:name", and take a `pm.Model`, a result of `from_pymc`, or a
+    function that makes either."""
     path, _, name = reference.rpartition(":")
     if not (path and name.isidentifier()):
         raise InputError(f"name a file and the model in it, as in model.py:name, not {reference!r}")
@@ -187,4 +188,8 @@ def from_file(reference: str, latent: Any = (), **options: Any) -> UserModel:
     if name not in made:
         models = [key for key, value in made.items() if isinstance(value, pm.Model)]
         raise InputError(f"{path} defines no {name!r}{suggestion(name, models)}")
-    return from_pymc(found, latent, **options)
+    if not isinstance(found, UserModel):
+        return from_pymc(found, latent)
+    if latent:
+        raise InputError(f"{name} comes from from_pymc, so its latent variables are already named")
+    return found

@@ -26,6 +26,9 @@ with pm.Model() as model:
     pm.Poisson("y", z * pm.Gamma("rate", 2, 0.5), observed=[0, 0, 0, 3, 4, 5])
 def make():
     return model
+def held():
+    import emvb
+    return emvb.from_pymc(model, "z", fixed={"psi": 1e-3})
 """
 
 
@@ -195,6 +198,9 @@ def test_the_command_line(tmp_path):
     run = CliRunner().invoke(main, ["fit", "--pymc", f"{path}:make", "--latent", "z", "--json"])
     found = json.loads(run.stdout)["parameters"]
     assert found["psi"] * found["rate"] == pytest.approx(2, abs=1e-4)
+    assert emvb.fit(from_file(f"{path}:held")).parameters["psi"] == 1e-3
+    with pytest.raises(InputError, match="already named"):
+        from_file(f"{path}:held", ["z"])
     for reference, message in [
         (f"{path}:modle", "no 'modle'.*model"),
         (str(path), "model.py:name"),
