@@ -6,6 +6,7 @@ the seed, so the scores of different methods, families or k can be paired row by
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -187,12 +188,12 @@ def _predict(train: Problem, fold: Fold, method: str, options: Options) -> _Outc
     try:
         fit = solve(train, method, _fold_options(options, method))
         if not fit.usable:
-            return _Outcome(unscored, fit.timings.fit, f"not scored: the fit is {fit.status}")
+            return _Outcome(unscored, fit.timings.fit, f"the fit is {fit.status}")
         with numerics():
             densities = fit.predictor.score(fold.scored)[held]
     except Exception as error:  # One fold must not cost the others, or the fits already made.
-        return _Outcome(unscored, trouble=f"not scored: {describe(error)}")
-    trouble = "scored before the fit had converged" if fit.status == MAX_ITER else ""
+        return _Outcome(unscored, trouble=f"there is no fit: {describe(error)}")
+    trouble = "the fit had not converged when it was scored" if fit.status == MAX_ITER else ""
     return _Outcome(np.fmax(densities, -np.inf), fit.timings.fit, trouble)
 
 
@@ -208,10 +209,8 @@ def _fold_options(options: Options, method: str) -> Options:
 
 
 def _score(outcomes: list[_Outcome], weights: Array, sizes: Array, batches: Array) -> Score:
-    troubles: dict[str, list[str]] = {}
-    for number, outcome in enumerate(outcomes, start=1):
-        troubles.setdefault(outcome.trouble, []).append(str(number))
-    notes = [f"fold(s) {', '.join(which)} {what}" for what, which in troubles.items() if what]
+    troubles = Counter(outcome.trouble for outcome in outcomes if outcome.trouble)
+    notes = [f"in {count} of {len(outcomes)} folds, {what}" for what, count in troubles.items()]
     densities = np.concatenate([outcome.densities for outcome in outcomes])
     score = Score(densities, weights, sizes, batches, sum(each.seconds for each in outcomes), ())
     if score.impossible:

@@ -32,7 +32,7 @@ from emvb.models import Model, Spec
 from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.results import Fit
-from emvb.tables import Grid, nats
+from emvb.tables import Grid, Tabulated, nats
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Gap:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Diagnosis:
+class Diagnosis(Tabulated):
     """The `ladder` of bounds for one q, its `gap` to the `evidence`, and its `trust`."""
 
     method: str
@@ -89,7 +89,7 @@ class Diagnosis:
         gap = self.gap
         known = f"{nats(gap.factorisation.value, gap.factorisation.se)} from factorising z and θ"
         if gap.most_symmetry:
-            known += f", {nats(gap.symmetry.value, gap.symmetry.se)} from label symmetry"
+            known += f", {nats(gap.symmetry.value, gap.symmetry.se)} from symmetry"
         if gap.total is None or gap.shape is None:
             return (
                 f"There is no reliable {self.target}, so {self.method}'s gap is not known. "
@@ -101,19 +101,13 @@ class Diagnosis:
             "and missed modes."
         )
 
-    def _grid(self) -> Grid:
+    def grid(self) -> Grid:
         rows = [(rung.name, rung.kind, nats(rung.value, rung.se, 3)) for rung in self.ladder]
         if truth := self.evidence:
             kind = truth.method if truth.reliable else f"{truth.method}, not reliable"
             rows.append(("evidence", kind, nats(truth.log_evidence, truth.log_evidence_se, 3)))
         last = self.trust.verdict if self.trust else f"Pareto k is {self.pareto_k:.2f}."
         return Grid(("", "kind", self.target), rows, left=2, below=[self.gap_in_words, last])
-
-    def __repr__(self) -> str:
-        return self._grid().text()
-
-    def _repr_html_(self) -> str:
-        return self._grid().html()
 
 
 def diagnose(

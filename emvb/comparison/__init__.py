@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from emvb.comparison import plan
@@ -9,7 +10,7 @@ from emvb.comparison.estimates import side_by_side
 from emvb.comparison.result import Comparison
 from emvb.comparison.staircase import staircase
 from emvb.comparison.truth import Truth, biases, measure_all
-from emvb.errors import EmvbWarning, describe
+from emvb.errors import EmvbWarning, describe, require_keywords
 from emvb.fitting import Options, solve
 from emvb.fitting.checks import missing_note
 from emvb.held_out import HeldOut, held_out, require_folds
@@ -56,6 +57,7 @@ def compare(
     A method that raises is reported as failed, with an `EmvbWarning`, and the rest go on. If all
     of them raise, so does `compare`.
     """
+    require_keywords(options, ["methods", *(field.name for field in fields(Options))])
     options.setdefault("budget", plan.BUDGET)
     settings = Options(seed=seed, **options)
     folds = require_folds(folds)

@@ -10,10 +10,10 @@ from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.methods import EVIDENCE, METHODS
 from emvb.report import Finding, Results, Tone
 from emvb.report.tables import by_target, with_family
-from emvb.report.words import counted, grouped, listed, percent, sentence
+from emvb.report.words import grouped, listed, percent, sentence
 from emvb.results import Fit
 from emvb.results.display import BOUNDARY, bias_in_words
-from emvb.tables import nats
+from emvb.tables import counted, nats
 
 #: Estimates agree if none is further than this many standard deviations from the other's.
 AGREEMENT = 1.0
@@ -259,7 +259,8 @@ def truth(results: Results) -> Iterator[Finding]:
             text += f" A prior half or twice as wide moves it by up to {max(changes):.1f} nats."
         yield Finding(BOUNDS, Tone.NEUTRAL, text)
     elif evidence:
-        text = f"The evidence is not reliable, so no gap to it is given: {evidence.notes[0]}"
+        state = "out of reach" if np.isnan(evidence.log_evidence) else "not reliable"
+        text = f"The evidence is {state}, so no gap to it is given: {evidence.notes[0]}"
         yield Finding(BOUNDS, Tone.CAUTION, sentence(text))
     if totals := {name: total for name, d in results.diagnoses.items() if (total := d.gap.total)}:
         first = "vb" if "vb" in totals else next(iter(totals))

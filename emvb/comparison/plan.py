@@ -4,7 +4,7 @@ Costs are estimated from sizes and never timed, so one seed gives one result on 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from emvb.errors import InputError
@@ -80,9 +80,10 @@ def choose_methods(
     problem: Problem, wanted: str | Sequence[str] | None, budget: float = BUDGET
 ) -> tuple[list[str], dict[str, str]]:
     """The methods to run, and the reason for each default that is not among them."""
-    names = wanted.split(",") if isinstance(wanted, str) else wanted
-    names = default_methods(problem) if names is None else [str(name).strip() for name in names]
-    methods = list(dict.fromkeys(choose(name, problem.model).name for name in names))
+    names = default_methods(problem) if wanted is None else wanted
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        names = str(names).split(",")
+    methods = list(dict.fromkeys(choose(str(name).strip(), problem.model).name for name in names))
     if not methods:
         raise InputError(f"name at least one method, such as {', '.join(DEFAULT_METHODS)}")
     if wanted is not None:

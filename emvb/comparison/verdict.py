@@ -1,5 +1,6 @@
 """The verdict: every finding, under one sentence that sums them up."""
 
+import math
 from collections.abc import Sequence
 
 from emvb.comparison.findings import (
@@ -55,6 +56,8 @@ def _shortfall_of_em(results: Results) -> str | None:
         return None
     if held.scores["em"].impossible:
         return "it gives some held-out observations no probability at all"
+    if math.isnan(held.scores["em"].total.value):
+        return "it gives no usable fit once some of the rows are held out"
     beaten = "em" in held.differences and held.differences["em"].is_clear
     return f"{held.best} predicts held-out data better" if beaten else None
 
@@ -67,7 +70,7 @@ def _agreed(results: Results, cautions: set[str]) -> str:
     if IDENTIFICATION in cautions:
         return "The Bayesian fits agree with EM where it has standard errors, but it lacks some."
     tested = held and held.differences and "em" in (held.best, *held.differences)
-    alike = ", and none predicts clearly better" if tested else ""
+    alike = ", and do not clearly predict better" if tested else ""
     return f"EM is enough here: the Bayesian fits agree with its estimates{alike}."
 
 

@@ -29,8 +29,8 @@ def evidence(results: Results) -> Iterator[Block]:
             yield replace(own.grid(), above=())
         yield (
             "An ELBO falls short for three reasons: it may treat z and θ as independent; it sits "
-            "on one of several equivalent labellings, which is harmless; and q has the wrong "
-            "shape, or misses a mode."
+            "on one of several equivalent labellings or signs, which is harmless; and the "
+            "approximate posterior, q, has the wrong shape or misses a mode."
         )
         yield _gaps(group)
         size = plots.PANEL[0], 0.7 + 0.32 * max(len(each.ladder) for each in group)
@@ -55,10 +55,11 @@ def _gaps(group: Sequence[Diagnosis]) -> Grid:
         (each.method, *map(_shown, (gap.factorisation, gap.symmetry, gap.shape, gap.total)))
         for each, gap in zip(group, gaps, strict=True)
     ]
-    below = [f"Label symmetry can cost at most {gaps[0].most_symmetry:.2f} nats here."]
+    most = gaps[0].most_symmetry
+    below = [f"Symmetry can cost at most {most:.2f} nats here."] if most else []
     if not gaps[0].symmetry_is_exact:
         below.append("There are too many labellings to list, so that term errs low.")
-    header = ("method", "z–θ factorisation", "label symmetry", "shape and modes", "whole gap")
+    header = ("method", "z–θ factorisation", "symmetry", "shape and modes", "whole gap")
     return Grid(header, rows, below=below)
 
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from emvb.methods import METHODS
 from emvb.report.results import Column, Results
-from emvb.report.words import counted, greek, rounded
+from emvb.report.words import greek, rounded
 from emvb.results import Fit
 from emvb.results.display import is_learned, places
-from emvb.tables import Grid, nats, number, some
+from emvb.tables import Grid, counted, nats, number, some
 
 MOST_PARAMETERS = 40
 _MOST_NUMBERS = 16

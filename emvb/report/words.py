@@ -18,11 +18,6 @@ def grouped(reasons: Mapping[str, str]) -> Iterator[tuple[str, str]]:
         yield listed(name for name, own in reasons.items() if own == reason), reason
 
 
-def counted(count: float, noun: str) -> str:
-    """Such as "1 row" or "2,000 rows"."""
-    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
-
-
 def sentence(text: str) -> str:
     """A note with a full stop. It keeps its case, since it may begin with a name."""
     return text if text.endswith(".") else f"{text}."

@@ -9,7 +9,7 @@ from emvb.methods import METHODS, objection
 from emvb.models import Model, Spec
 from emvb.priors import Role
 from emvb.problem import Problem
-from emvb.tables import Grid, some
+from emvb.tables import Grid, Tabulated, some
 from emvb.tractability.routes import posterior_routes
 
 NO_ROUTE = "no exact route found"
@@ -43,7 +43,7 @@ class Tractability:
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation:
+class Explanation(Tabulated):
     """The result of `explain`.
 
     Attributes:
@@ -69,7 +69,7 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         return {field.name: plain(getattr(self, field.name)) for field in fields(self)}
 
-    def _grid(self) -> Grid:
+    def grid(self) -> Grid:
         verdicts = {"p(z | x; θ)": self.latent, "p(z, θ | x)": self.posterior}
         rows = [(n, "yes" if v.tractable else "no", v.route, v.cost) for n, v in verdicts.items()]
         above = [f"{self.model}; n = {self.n:,.10g}; columns: {some(self.columns)}"]
@@ -77,12 +77,6 @@ class Explanation:
         below.append(f"Recommended: {', '.join(self.recommended)}. {self.advice}")
         header = ("distribution", "tractable", "route", "cost")
         return Grid(header, rows, above, self.notes, left=4, below=below)
-
-    def __repr__(self) -> str:
-        return self._grid().text()
-
-    def _repr_html_(self) -> str:
-        return self._grid().html()
 
 
 def explain(model: Model | Spec, data: Any = None, **roles: Any) -> Explanation:

@@ -155,7 +155,8 @@ def _collapsed_routes(problem: Problem) -> list[Route]:
     routes = [_enumeration(problem, joint, cause)]
     if (totals := joint.family.count_totals(data)) is not None:
         routes.append(_count_recursion(problem, joint, totals, cause))
-    return routes
+    cheapest = min(routes, key=lambda route: route.log10_operations)
+    return [route for route in routes if route.affordable or route is cheapest]
 
 
 def _count_recursion(problem: Problem, joint: LabelJoint, totals: Array, cause: str) -> Route:

@@ -63,6 +63,8 @@ def test_a_method_that_raises_does_not_lose_the_others(monkeypatch, faithful):
         (np.ones(20), {}, "constant"),
         (np.arange(20.0) ** 2, {"methods": ["em", "bv"]}, "no method 'bv'"),
         (np.arange(20.0) ** 2, {"methods": []}, "at least one"),
+        (np.arange(20.0) ** 2, {"methods": 3}, "no method '3'"),
+        (np.arange(20.0) ** 2, {"method": "vb"}, "methods"),
         (np.arange(20.0) ** 2, {"folds": 1}, "folds"),
     ],
 )

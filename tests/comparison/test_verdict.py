@@ -62,6 +62,13 @@ def test_a_collapsed_fit_is_named_and_takes_no_part():
     assert list(found.held_out.scores) == ["vb"]
 
 
+def test_em_is_not_enough_if_it_needs_every_row():
+    rows = np.random.default_rng(0).normal(size=(6, 4))
+    found = compare(emvb.Mixture(emvb.Gaussian(), k=1), rows)
+    assert found.fits["em"].status == "converged"
+    assert "no usable fit once some of the rows are held out" in found.verdict.headline
+
+
 def test_an_unidentified_model_is_not_left_to_em():
     data = np.random.default_rng(0).integers(2, size=(200, 2))
     found = compare(emvb.Mixture(emvb.Bernoulli(), k=2), data, folds=0)

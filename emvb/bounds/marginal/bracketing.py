@@ -26,7 +26,7 @@ from emvb.models import Model
 from emvb.models.simulation import Simulation
 from emvb.priors.block import read_points
 from emvb.problem import Problem
-from emvb.tables import Grid
+from emvb.tables import Grid, Tabulated
 
 #: Chains are averaged on the scale of p(x) in small groups, which tames the odd very bad chain.
 _GROUPS, _GROUP_SIZE = 128, 2
@@ -34,7 +34,7 @@ _MOST_SUBSTEPS = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bracket:
+class Bracket(Tabulated):
     """Stochastic bounds on the evidence of `simulation.data`, and their standard errors."""
 
     lower: float
@@ -48,19 +48,13 @@ class Bracket:
         names = "lower", "lower_se", "upper", "upper_se", "temperatures"
         return {name: plain(getattr(self, name)) for name in names}
 
-    def _grid(self) -> Grid:
+    def grid(self) -> Grid:
         rows = [
             ("lower bound", f"{self.lower:.3f}", f"{self.lower_se:.3f}"),
             ("upper bound", f"{self.upper:.3f}", f"{self.upper_se:.3f}"),
         ]
         above = [f"{len(self.simulation.data):,} simulated rows; {self.temperatures} temperatures"]
         return Grid(("", "ln p(x)", "se"), rows, above)
-
-    def __repr__(self) -> str:
-        return self._grid().text()
-
-    def _repr_html_(self) -> str:
-        return self._grid().html()
 
 
 def bracket(

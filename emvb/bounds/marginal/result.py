@@ -7,7 +7,7 @@ from emvb.arrays import Parameters
 from emvb.bounds.marginal.replicates import Draws
 from emvb.bounds.marginal.sensitivity import Variation
 from emvb.frozen import plain
-from emvb.tables import Grid
+from emvb.tables import Grid, Tabulated
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Opinion:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evidence:
+class Evidence(Tabulated):
     """The marginal likelihood in nats, with every constant and every relabelling counted.
 
     Attributes:
@@ -78,9 +78,3 @@ class Evidence:
         header = ("", "route", self.target, "se", "difference")
         above = [f"{self.model}; n = {self.n:,.10g}"]
         return Grid(header, rows, above, self.notes, left=2, below=below)
-
-    def __repr__(self) -> str:
-        return self.grid().text()
-
-    def _repr_html_(self) -> str:
-        return self.grid().html()
