@@ -54,8 +54,10 @@ def logistic(eta: Any) -> tuple[Any, Any, Any]:
 
 @kernel
 def _softplus(eta: Array) -> Array:
+    """For at least `LANES` values. The last run of lanes may overlap the one before it."""
     out = np.empty((3, len(eta)))
-    for t in range(0, len(eta), LANES):
+    for start in range(0, len(eta), LANES):
+        t = min(start, len(eta) - LANES)
         value, chance, spread = logistic(load(eta, (t,)))
         store(out, (0, t), value)
         store(out, (1, t), chance)
@@ -65,7 +67,8 @@ def _softplus(eta: Array) -> Array:
 
 def softplus(eta: Array) -> Array:
     """(3, ...): ln(1 + e^η) and its first two derivatives, p and p (1 − p)."""
-    return _softplus(padded(eta.ravel()))[:, : eta.size].reshape(3, *eta.shape)
+    flat = padded(eta.ravel()) if eta.size < LANES else eta.ravel()
+    return _softplus(flat)[:, : eta.size].reshape(3, *eta.shape)
 
 
 @kernel

@@ -5,14 +5,14 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
-from scipy.special import expit, log_expit, logsumexp
+from scipy.special import expit, log_expit, logsumexp, softmax
 from scipy.stats import norm
 
 import emvb
 from emvb import IRT, InputError
 from emvb.inference.sweep import numerics
 from emvb.kernels.softplus import BOUNDS
-from emvb.priors import Role
+from emvb.priors import Point, Role
 from emvb.priors.block import read_points
 from emvb.problem import Problem
 from emvb.protocols import Q
@@ -99,6 +99,22 @@ def test_pooling_by_total_score_keeps_the_likelihood(tmp_path, gaps):
         assert fit.log_likelihood == pytest.approx(expected, abs=1e-6)
     complete = ~np.isnan(answers).any(axis=1)
     assert len(Problem.of(IRT("shared"), answers).condensed) <= 17 + (~complete).sum()
+
+
+@pytest.mark.parametrize("gaps", [0, 0.2])
+@numerics()
+def test_members_of_a_batch_get_the_grids_that_they_need(gaps):
+    answers, _ = simulated(30, 14, gaps=gaps)
+    rng, sweep = np.random.default_rng(0), Problem.of(IRT(), answers).sweep(Role.MAXIMUM)
+    slopes = np.array([[0.3], [5], [1], [0.3], [1]]) * rng.uniform(0.5, 1, (5, 14))
+    intercepts = rng.normal([[0], [0], [15], [0], [0]], 1, (5, 14))
+    step = sweep.local({"discrimination": Point(slopes), "intercepts": Point(intercepts)})
+    [local] = sweep.map(step)
+    logs = np.array([log_joint(answers, *pair) for pair in zip(slopes, intercepts, strict=True)])
+    means = softmax(logs, axis=2) @ GRID
+    assert_allclose(local.bound, logsumexp(logs, axis=2).sum(axis=1), atol=1e-6)
+    assert_allclose(local.marginals().mean[..., 0], means, atol=1e-6)
+    assert_allclose(local.statistics().powers[:, 1], means.sum(axis=1), atol=1e-5)
 
 
 def test_a_bank_of_items_of_which_each_person_sees_few():
@@ -219,6 +235,12 @@ def test_a_copied_item_has_no_finite_slope():
     fit = emvb.fit(IRT(), np.column_stack([answers, answers[:, 2]]))
     assert fit.status == "degenerate"
     assert "discrimination of item 'x2' grows without limit" in fit.notes[0]
+
+
+def test_a_table_on_its_side_is_pointed_out():
+    with pytest.raises(InputError, match="1,000 items but only 5 people"):
+        emvb.fit(IRT(), LSAT.T)
+    assert "each row is a person" in " ".join(emvb.fit(IRT("fixed"), LSAT.T).notes)
 
 
 def test_bad_input_is_named():

@@ -6,6 +6,7 @@ its expectation is too, which leaves q(u) free of any assumed form.
 """
 
 import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from emvb.models.irt.items import INTERCEPTS, SLOPES, STEEPEST, Statistics
 from emvb.models.logit.predictor import Predictor, Term
 from emvb.models.logit.variational import maximise
 from emvb.priors import Beliefs, Moments, Point
+from emvb.priors.block import take
 from emvb.priors.normal import LOG_TWO_PI
 from emvb.protocols import Local, Shard
 
@@ -25,6 +27,8 @@ _DEPTH = 24.0
 #: The grid reaches the first of these many sds that leaves next to no one at its ends.
 _REACHES = (7.0, 10.0, 20.0, 60.0)
 _AT_THE_ENDS = 1e-9
+#: Members of a batch share a grid if the logarithms of their steps are about this close.
+_GRADE = 0.7
 
 
 class Answers(NamedTuple):
@@ -39,54 +43,92 @@ class Answers(NamedTuple):
         return cls(np.where(gaps, 0, cells), 1.0 - gaps) if gaps.any() else cls(cells, None)
 
 
-def _grid_step(slopes: Array, given: Array | None) -> float:
+def on_grid(beliefs: Beliefs, shard: Shard, draws: int = 0, rng: Rng | None = None) -> Local:
+    """The exact posterior or, given `draws`, the histogram of so many for each person.
+
+    Members of a batch share a grid only with those that need about the same step and reach, since
+    a few draws from a wide distribution of θ would otherwise set the cost of them all.
+    """
+    steps = _grid_steps(_items(beliefs)[1], shard.encoded.given)
+    grades, parts = (np.log(steps.max() / steps) / _GRADE).astype(np.intp), []
+    for grade in range(grades.max() + 1):
+        members = np.flatnonzero(grades == grade)
+        for reach in _REACHES:
+            if len(members):
+                own = beliefs if len(members) == len(steps) else take(beliefs, members)
+                local, spills = _on_one_grid(own, shard, steps[members].min(), reach, draws, rng)
+                parts.append((members, local))
+                members = members[spills]
+    return parts[-1][1] if len(parts[-1][0]) == len(steps) else _merged(parts, len(steps))
+
+
+def _grid_steps(slopes: Array, given: Array | None) -> Array:
     """The trapezoid rule errs through the posterior's narrowness, and through the curves' poles."""
     squares = np.minimum(np.fmax(slopes**2, 0), (3 * STEEPEST) ** 2)  # NaN counts as 0.
-    information = (squares.sum(axis=1) if given is None else squares @ given).max() / 4
+    information = (squares.sum(axis=1) if given is None else (squares @ given).max(axis=1)) / 4
     narrowness = 2 * (1 + information) / _DEPTH
-    return 2 * math.pi / _DEPTH / math.sqrt(narrowness + squares.max() / math.pi**2)
+    return 2 * math.pi / _DEPTH / np.sqrt(narrowness + squares.max(axis=1) / math.pi**2)
 
 
-def on_grid(beliefs: Beliefs, shard: Shard, draws: int = 0, rng: Rng | None = None) -> Local:
-    """The exact posterior or, given `draws`, the histogram of so many for each person."""
+def _merged(parts: list[tuple[Array, Local]], batch: int) -> Local:
+    """From results for some members each. A later one replaces an earlier."""
+
+    def joined(pieces: Sequence[Array]) -> Array:
+        whole = np.empty((batch, *pieces[0].shape[1:]))
+        for (members, _), piece in zip(parts, pieces, strict=True):
+            whole[members] = piece
+        return whole
+
+    def each(read: Callable[[Local], Iterable[Array]]) -> Iterator[Array]:
+        return map(joined, zip(*(read(local) for _, local in parts), strict=True))
+
+    bound, normalisers = each(lambda local: (local.bound, local.normalisers))
+    return Local(
+        bound,
+        lambda: Statistics(*each(lambda local: local.statistics())),
+        normalisers,
+        lambda: Moments(*each(lambda local: local.marginals().arrays.values())),
+    )
+
+
+def _on_one_grid(
+    beliefs: Beliefs, shard: Shard, step: float, reach: float, draws: int, rng: Rng | None
+) -> tuple[Local, Array]:
+    """The E-step, and (batch,) whether it leaves anyone at an end of the grid."""
     (right, given), frequencies = shard.encoded, shard.frequencies
     c, a = _items(beliefs)
-    step, level, rise = _grid_step(a, given), c @ right, a @ right
-    for reach in _REACHES:
-        u = step * np.arange(-(count := math.ceil(reach / step)), count + 1)
-        costs, chances, spreads = _curves(beliefs, u)
-        table, log_weights = rise[:, None] * u[:, None], math.log(step) - (u**2 + LOG_TWO_PI) / 2
-        if given is None:
-            log_weights = log_weights - costs.sum(axis=2)
-        else:
-            table -= costs @ given
-            log_weights = np.tile(log_weights, (len(c), 1))
-        normalisers, bound, counts = softmax(table, log_weights, frequencies)
-        if not (table[:, [0, -1]] > _AT_THE_ENDS * step * frequencies).any():
-            break
+    u = step * np.arange(-(count := math.ceil(reach / step)), count + 1)
+    costs, chances, spreads = _curves(beliefs, u)
+    table, log_weights = (a @ right)[:, None] * u[:, None], math.log(step) - (u**2 + LOG_TWO_PI) / 2
+    if given is None:
+        log_weights = log_weights - np.ones(len(right)) @ costs
+    else:
+        table -= costs.mT @ given
+        log_weights = np.tile(log_weights, (len(c), 1))
+    normalisers, bound, counts = softmax(table, log_weights, frequencies)
+    spills = (table[:, :: 2 * count] > _AT_THE_ENDS * step * frequencies).any(axis=(1, 2))
+    level = c @ right
     normalisers += level
     bound += level @ frequencies
     if rng is not None:
         table, log_densities = _drawn(table, frequencies, draws, rng)
-        bound, counts = (
-            bound + log_densities - math.log(step) * frequencies.sum(),
-            table.sum(axis=2),
-        )
+        bound += log_densities - math.log(step) * frequencies.sum()
+        counts = table.sum(axis=2)
     powers = u ** np.arange(3)[:, None]
 
     def statistics() -> Statistics:
-        asked = counts[..., None] if given is None else table @ given.T
-        expected, information = powers[:2] @ (asked * chances), powers @ (asked * spreads)
+        asked = counts[:, None] if given is None else given @ table.mT
+        expected, information = powers[:2] @ (asked * chances).mT, powers @ (asked * spreads).mT
         gaps = right @ frequencies - expected[:, 0], (u @ table) @ right.T - expected[:, 1]
         cc, ca, aa = information.swapaxes(0, 1)
-        return Statistics(*gaps, cc, ca, aa, powers @ counts.T).moved(-c, -a)
+        return Statistics(*gaps, cc, ca, aa, counts @ powers.T).moved(-c, -a)
 
     def moments() -> Moments:
         mass, first, second = (powers @ table[..., : shard.size]).swapaxes(0, 1)
         mean = first / mass
         return Moments(mean[..., None], (second / mass - mean**2)[..., None, None])
 
-    return Local(bound, statistics, normalisers, moments)
+    return Local(bound, statistics, normalisers, moments), spills
 
 
 def by_bound(bound: Bound, points: Beliefs, shard: Shard) -> Local:
@@ -107,7 +149,7 @@ def by_bound(bound: Bound, points: Beliefs, shard: Shard) -> Local:
         cc, ca, aa = np.moveaxis(effects.curvatures.reshape(shape) @ powers, 2, 0)
         blur = (effects.precisions.reshape(shape) @ variance)[..., 0]
         powers[..., 2:] += variance
-        sums = gaps[..., 0], gaps[..., 1] - a * blur, cc, ca, aa + blur, powers.sum(axis=1).T
+        sums = gaps[..., 0], gaps[..., 1] - a * blur, cc, ca, aa + blur, powers.sum(axis=1)
         return Statistics(*sums).moved(-c, -a)
 
     return Local(normalisers @ frequencies, statistics, normalisers, lambda: moments)
@@ -120,12 +162,12 @@ def _items(beliefs: Beliefs) -> tuple[Array, Array]:
 
 
 def _curves(beliefs: Beliefs, u: Array) -> Any:
-    """Three of (batch, nodes, items): E ln(1 + e^η), E p and E p (1 − p)."""
-    c, a, nodes = beliefs[INTERCEPTS], beliefs[SLOPES], u[:, None]
-    logits = c.mean[:, None] + a.mean[:, None] * nodes
+    """Three of (batch, items, nodes): E ln(1 + e^η), E p and E p (1 − p)."""
+    c, a = beliefs[INTERCEPTS], beliefs[SLOPES]
+    logits = c.mean[..., None] + a.mean[..., None] * u
     if isinstance(c, Point) and isinstance(a, Point):
         return softplus(logits)
-    average = gaussian(logits, c.variance[:, None] + a.variance[:, None] * nodes**2)
+    average = gaussian(logits, c.variance[..., None] + a.variance[..., None] * u**2)
     return average.value, average.by_mean, average.by_mean_twice
 
 

@@ -26,7 +26,7 @@ class Statistics(NamedTuple):
     Attributes:
         c, a: Its gradient at c = a = 0.
         cc, ca, aa: Minus its Hessian.
-        powers: (3, batch) the sums of 1, E u and E u² over people.
+        powers: (batch, 3) the sums of 1, E u and E u² over people.
     """
 
     c: Array
@@ -67,7 +67,7 @@ def update(blocks: Mapping[str, Block], statistics: Statistics, beliefs: Beliefs
     c_step = c_reach * (c_slope - at.ca * a_step)
     c, a = c + _within(c_step, 2 + np.abs(c)), a + a_step
 
-    people, first, second = at.powers[..., None]
+    people, first, second = at.powers.T[..., None]
     doubt = 1 / aa if of_a.role is Role.POSTERIOR else 0 * aa
     if is_c_free:
         slope = first + _total(a * of_c.prior_gradient(c) + doubt * at.ca)

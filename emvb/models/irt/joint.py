@@ -12,6 +12,7 @@ from scipy.special import expit, logit
 from emvb.arrays import Array, Parameters, Rng
 from emvb.data import Data
 from emvb.data.columns import listing
+from emvb.errors import InputError
 from emvb.graph import SKETCHED, Factor, Graph, Variable, each
 from emvb.joint import Joint, Quantity
 from emvb.kernels.simd import padded
@@ -34,6 +35,10 @@ _FLAT = 0.05
 _USUAL_NODES = 64
 _RIVAL_STARTS = 8
 _PREDICTIVE_DRAWS = 100
+#: With so many items for each person, the table has probably been given on its side.
+_SIDEWAYS = 10
+#: Among so many items, fewer people than this always leave some that ability seems to decide.
+_FEWEST_PEOPLE = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +144,19 @@ class IRTJoint(Joint):
             intercepts[:] = of_c.guess
         return {SLOPES: Point(slopes), INTERCEPTS: Point(intercepts)}
 
+    def _sideways(self) -> list[str]:
+        if self.width <= _SIDEWAYS * self.profile.n:
+            return []
+        return [
+            f"there are {self.width:,} items but only {self.profile.n:,.0f} people: check that "
+            "each row is a person, and each column an item"
+        ]
+
+    def check_estimable(self, data: Data) -> None:
+        has_own_slopes = not self.is_shared and self.blocks[SLOPES].role is Role.MAXIMUM
+        if has_own_slopes and self.profile.n < _FEWEST_PEOPLE and (doubt := self._sideways()):
+            raise InputError(f"{doubt[0]}. If so, use a method with a prior (map, vb, nuts)")
+
     def diagnose(self, beliefs: Beliefs, counts: Array) -> list[str]:
         names, constant = self.profile.columns, np.flatnonzero(self.profile.variance == 0)
         if len(constant) and self.blocks[INTERCEPTS].role is Role.MAXIMUM:
@@ -158,6 +176,9 @@ class IRTJoint(Joint):
         return list(map(reason_for, beliefs[SLOPES].mean))
 
     def remarks(self, fitted: Fitted, data: Data) -> list[str]:
+        return self._sideways() + self._unidentified(fitted)
+
+    def _unidentified(self, fitted: Fitted) -> list[str]:
         if self.width < 3 and self.size >= 2**self.width:
             return [
                 f"{self.width} item(s) cannot identify {self.size} parameters; with so few, use "
