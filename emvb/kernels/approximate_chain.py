@@ -138,46 +138,52 @@ def _ascend(
     marginals: Array,
     sweeps: int,
 ) -> tuple[Array, Array]:
-    """Update every row, and then those beside one that has moved, in the order that they moved.
+    """Sweep to and fro, visiting only the rows beside one that has just moved.
 
-    A sequence gets at most `sweeps` updates for each of its rows.
+    Those lie on two stacks, one for this sweep and one for the way back, so the rest cost nothing.
     """
     batch, k, rows = table.shape
     terms, pairs = np.zeros((batch, rows)), np.zeros((batch, k, k))
     logs, shares = np.empty(k), np.empty(k)
-    queue, is_queued = np.empty(rows, np.int64), np.empty(rows, np.bool_)
+    stacks = np.empty((2, rows), np.int64)
     for s in range(batch):
         if np.isnan(marginals[s, 0, 0]):
             terms[s, 0] = np.nan
             continue
         for sequence in range(len(edges) - 1):
             first, last = edges[sequence], edges[sequence + 1]
-            for t in range(first, last):
-                queue[t], is_queued[t] = t, True
-            # The queue is a ring within the sequence's own rows.
-            front, back, waiting = first, first, last - first
-            for _ in range(sweeps * (last - first)):
-                t = queue[front]
-                front = front + 1 if front + 1 < last else first
-                is_queued[t], waiting = False, waiting - 1
-                for j in range(k):
-                    score = table[s, j, t]
-                    for i in range(k if t > first else 0):
-                        score += marginals[s, i, t - 1] * log_transitions[s, i, j]
-                    for i in range(k if t < last - 1 else 0):
-                        score += marginals[s, i, t + 1] * log_transitions[s, j, i]
-                    logs[j] = score
-                _normalise(logs, shares)
-                change = 0.0
-                for j in range(k):
-                    change += abs(shares[j] - marginals[s, j, t])
-                    marginals[s, j, t] = shares[j]
-                for beside in (t - 1, t + 1):
-                    if change > _SETTLED and first <= beside < last and not is_queued[beside]:
-                        queue[back], is_queued[beside], waiting = beside, True, waiting + 1
-                        back = back + 1 if back + 1 < last else first
-                if not waiting:
+            ahead = last - first
+            for place in range(ahead):
+                stacks[0, place] = last - 1 - place
+            for sweep in range(sweeps):
+                way, step, behind = sweep % 2, 1 - 2 * (sweep % 2), 0
+                while ahead:
+                    ahead -= 1
+                    t = stacks[way, ahead]
+                    for j in range(k):
+                        score = table[s, j, t]
+                        for i in range(k if t > first else 0):
+                            score += marginals[s, i, t - 1] * log_transitions[s, i, j]
+                        for i in range(k if t < last - 1 else 0):
+                            score += marginals[s, i, t + 1] * log_transitions[s, j, i]
+                        logs[j] = score
+                    _normalise(logs, shares)
+                    change = 0.0
+                    for j in range(k):
+                        change += abs(shares[j] - marginals[s, j, t])
+                        marginals[s, j, t] = shares[j]
+                    if not change > _SETTLED:
+                        continue
+                    if first <= t - step < last:
+                        stacks[1 - way, behind] = t - step
+                        behind += 1
+                    is_next = ahead > 0 and stacks[way, ahead - 1] == t + step
+                    if first <= t + step < last and not is_next:
+                        stacks[way, ahead] = t + step
+                        ahead += 1
+                if not behind:
                     break
+                ahead = behind
             for t in range(first, last):
                 for j in range(k):
                     share = marginals[s, j, t]

@@ -32,8 +32,8 @@ COLD_WORK = 15
 #: Sweeps stop when they gain less than this many nats for each row. Far less would let the one
 #: stretch that settles last hold up a whole long sequence.
 _TOLERANCE = 1e-5
-#: The mean field's step gives a chain at most this many updates for each row.
-_UPDATES = 6
+#: The mean field's step sweeps along its chain at most this many times.
+_PASSES = 6
 #: The size of the filter whose path is a start.
 _PARTICLES = 16
 #: Two q are taken to agree about a row if no marginal differs by more than this.
@@ -55,7 +55,7 @@ def mean_field(
 ) -> tuple[Array, Array]:
     """q(z) = Π_m Π_t q_mt(z_mt)."""
     given = table, log_transitions, edges, frequencies
-    return approximate_chain.factorise(*given, last.copy(), _UPDATES)
+    return approximate_chain.factorise(*given, last.copy(), _PASSES)
 
 
 def infer(potential: Potential, step: Step, marginals: Array, ages: Array) -> Expectations:
