@@ -331,6 +331,23 @@ def test_a_structure_that_the_numbers_contradict_is_not_used(monkeypatch):
 # With no exact route, or in place of it.
 
 
+def test_a_mean_field_over_linked_labels_is_the_best_of_its_kind():
+    y, z = np.array([0.4, 1.3, 1.6]), np.array(list(product([0, 1], repeat=4)))
+    with pm.Model() as model:
+        own = pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=4)
+        pm.Normal("y", own[:-1] + own[1:], 0.8, observed=y)
+    joint = stats.bernoulli.logpmf(z, 0.3).sum(axis=1)
+    joint += stats.norm.logpdf(y, z[:, :-1] + z[:, 1:], 0.8).sum(axis=1)
+
+    def elbo(*logits):
+        q = stats.bernoulli.pmf(z, special.expit(logits)).prod(axis=1)
+        return q @ (joint - np.log(q))
+
+    found = bound(emvb.from_pymc(model, "z"), {"p": 0.3}, "mean-field")
+    assert found == pytest.approx(maximum(elbo, np.zeros(4)), abs=1e-5)
+    assert found < special.logsumexp(joint) - 0.01
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [models.logistic_effects, models.switched_mixture])
 def test_approximate_steps_come_near_the_maximum(make):
