@@ -87,19 +87,16 @@ class Diagnosis(Tabulated):
     @property
     def gap_in_words(self) -> str:
         gap = self.gap
-        known = f"{nats(gap.factorisation.value, gap.factorisation.se)} from factorising z and θ"
-        if gap.most_symmetry:
-            known += f", {nats(gap.symmetry.value, gap.symmetry.se)} from symmetry"
-        if gap.total is None or gap.shape is None:
-            return (
-                f"There is no reliable {self.target}, so {self.method}'s gap is not known. "
-                f"It includes {known}."
-            )
-        return (
-            f"{self.method}'s ELBO is {nats(gap.total.value, gap.total.se)} nats below "
-            f"{self.target}: {known}, and {nats(gap.shape.value, gap.shape.se)} from q's shape "
-            "and missed modes."
-        )
+        causes = {
+            "factorising z and θ": gap.factorisation if gap.factorisation.value else None,
+            "symmetry": gap.symmetry if gap.most_symmetry else None,
+            "q's shape and missed modes": gap.shape,
+        }
+        parts = "; ".join(f"{part} from {cause}" for cause, part in causes.items() if part)
+        if gap.total:
+            return f"{self.method}'s ELBO is {gap.total} nats below {self.target}: {parts}."
+        unknown = f"There is no reliable {self.target}, so {self.method}'s gap is not known."
+        return f"{unknown} It includes {parts}." if parts else unknown
 
     def grid(self) -> Grid:
         rows = [(rung.name, rung.kind, nats(rung.value, rung.se, 3)) for rung in self.ladder]

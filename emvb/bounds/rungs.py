@@ -13,6 +13,7 @@ from emvb.bounds.marginal import Draws
 from emvb.bounds.posteriors import Approximation, log_joint
 from emvb.bounds.relabelling import log_other_copies, log_symmetrised, symmetrising_work
 from emvb.inference.density import Density
+from emvb.tables import nats
 
 LOWER, ESTIMATE, APPROXIMATION = "lower bound", "estimate", "approximation"
 
@@ -35,6 +36,9 @@ class Nats:
     def mean(cls, values: Array) -> "Nats":
         """Of independent values."""
         return cls(float(values.mean()), float(values.std(ddof=1) / np.sqrt(values.size)))
+
+    def __str__(self) -> str:
+        return nats(self.value, self.se)
 
     def __add__(self, other: "Nats") -> "Nats":
         return Nats(self.value + other.value, math.hypot(self.se, other.se))

@@ -14,7 +14,6 @@ from emvb.problem import Problem
 from emvb.progress import steps
 from emvb.results import Fit
 from emvb.results.bias import Bias, against
-from emvb.tables import nats
 
 #: Nanoseconds for the standard errors against which a bias is judged.
 _ERRORS_WORK = 5e9
@@ -46,7 +45,7 @@ def measure_all(
             group = groups.get(target, [])
             found[target], own = _measure(problem, group, usable, options)
             diagnoses |= own
-            notes += _unmeasured([fit for fit in group if fit.method not in own], found[target])
+            notes += dict.fromkeys(_why_no_ladder(fit) for fit in group if fit.method not in own)
         except InputError as error:
             notes.append(str(error))
         except Exception as error:  # The fits are worth reporting without it.
@@ -60,17 +59,10 @@ def _has_ladder(fit: Fit) -> bool:
     return problem.summable and problem.density().work <= _SLOWEST_PASS
 
 
-def _unmeasured(fits: list[Fit], evidence: Evidence) -> list[str]:
-    notes = []
-    for fit in fits:
-        if fit.conditional_problem.summable:
-            notes.append("the ladder of bounds would take minutes; emvb.diagnose gives it")
-        else:
-            notes.append(f"{fit.method} has no ladder of bounds, which needs z summed out")
-        if evidence.reliable:
-            gap = nats(evidence.log_evidence - (fit.elbo or 0.0), evidence.log_evidence_se)
-            notes.append(f"{fit.method}'s ELBO is {gap} nats below the evidence")
-    return list(dict.fromkeys(notes))
+def _why_no_ladder(fit: Fit) -> str:
+    if fit.conditional_problem.summable:
+        return "the ladder of bounds would take minutes; emvb.diagnose gives it"
+    return f"{fit.method} has no ladder of bounds, which needs z summed out"
 
 
 @numerics()

@@ -3,14 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from emvb.comparison.findings import (
-    ESTIMATES,
-    IDENTIFICATION,
-    INTERVALS,
-    POSTERIORS,
-    RULES,
-    unidentified,
-)
+from emvb.comparison.findings import RULES
+from emvb.comparison.findings.fits import ESTIMATES, IDENTIFICATION, unidentified
+from emvb.comparison.findings.intervals import INTERVALS, POSTERIORS
 from emvb.inference.loop import MAX_ITER
 from emvb.methods import METHODS
 from emvb.report import Finding, Results, Tone, Verdict

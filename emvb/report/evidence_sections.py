@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from emvb.bounds.diagnosis import Diagnosis
-from emvb.bounds.rungs import Nats
 from emvb.bounds.trust import HEAVY_TAIL
 from emvb.report import plots
 from emvb.report.page import Block, Gallery, Plot
@@ -13,7 +12,7 @@ from emvb.report.results import Results
 from emvb.report.tables import MOST_PARAMETERS
 from emvb.report.words import rounded
 from emvb.results.display import is_learned, places
-from emvb.tables import Grid, nats
+from emvb.tables import Grid
 
 
 def evidence(results: Results) -> Iterator[Block]:
@@ -45,16 +44,12 @@ def evidence(results: Results) -> Iterator[Block]:
         yield _ladder(group)
 
 
-def _shown(figure: Nats | None) -> str:
-    return nats(figure.value, figure.se) if figure else "not known"
-
-
 def _gaps(group: Sequence[Diagnosis]) -> Grid:
     gaps = [each.gap for each in group]
-    rows = [
-        (each.method, *map(_shown, (gap.factorisation, gap.symmetry, gap.shape, gap.total)))
-        for each, gap in zip(group, gaps, strict=True)
-    ]
+    rows = []
+    for each, gap in zip(group, gaps, strict=True):
+        parts = gap.factorisation, gap.symmetry, gap.shape, gap.total
+        rows.append((each.method, *(str(part or "not known") for part in parts)))
     most = gaps[0].most_symmetry
     below = [f"Symmetry can cost at most {most:.2f} nats here."] if most else []
     if not gaps[0].symmetry_is_exact:
@@ -67,7 +62,7 @@ def _ladder(group: Sequence[Diagnosis]) -> Grid:
     by_name = [{rung.name: rung for rung in each.ladder} for each in group]
     kinds = {name: rung.kind for rungs in by_name for name, rung in rungs.items()}
     rows = [
-        (name, kind, *(nats(r[name].value, r[name].se) if name in r else "–" for r in by_name))
+        (name, kind, *(str(rungs.get(name, "–")) for rungs in by_name))
         for name, kind in kinds.items()
     ]
     return Grid(("rung", "kind", *(each.method for each in group)), rows, left=2)

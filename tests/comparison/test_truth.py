@@ -27,6 +27,14 @@ def test_the_verdict_and_the_page_give_the_gap_to_the_exact_evidence():
     assert "default prior" not in str(found.verdict)
 
 
+def test_a_fit_without_a_ladder_still_has_its_gap_stated(monkeypatch):
+    monkeypatch.setattr(truth, "_SLOWEST_PASS", 0)
+    found = compare(methods="em,vb")
+    exact = oracles.log_evidence(COUNTS[:, None], 2, oracles.poisson_marginal, PRIOR)
+    assert "the ladder of bounds would take minutes" in found.notes[0]
+    assert f"is {exact - found.fits['vb'].elbo:.2f} for vb" in str(found.verdict)
+
+
 def test_a_default_prior_is_labelled_and_varied():
     verdict = str(compare(emvb.Mixture(emvb.Poisson(), 2), methods="vb").verdict)
     assert "set from the data's own scale" in verdict
