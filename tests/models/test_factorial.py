@@ -366,10 +366,13 @@ def test_mcem_reaches_the_maximum_likelihood():
 
 @pytest.mark.slow
 def test_the_evidence_counts_every_relabelling():
-    x = draw(random_theta(2, noise=0.2, seed=4), 8, seed=1)[0]
-    found = emvb.evidence(emvb.FactorialHMM(2, prior=PRIOR), x, seed=0, budget=3)
-    error = found.log_evidence - log_evidence(x, 2, 2, PRIOR)
-    assert abs(error) < 4 * found.log_evidence_se < 0.5
+    """The rows lie near all four joint means, so the posterior has one mode and its 8 copies."""
+    states = np.array([[0, 0, 1, 1, 1, 1, 0, 0], [0, 0, 0, 0, 1, 1, 1, 1]]).T
+    x = states @ [[3, 1], [-1, 2]] + np.random.default_rng(0).normal(0, 0.1, (8, 2))
+    prior = PRIOR | {"mean_precision": 0.003, "degrees_of_freedom": 20, "scale": 0.2 * np.eye(2)}
+    found = emvb.evidence(emvb.FactorialHMM(2, prior=prior), x, seed=0, budget=3)
+    error = found.log_evidence - log_evidence(x, 2, 2, prior)
+    assert abs(error) < 4 * found.log_evidence_se < 0.2
 
 
 def test_em_is_refused_where_the_joint_states_are_too_many():
