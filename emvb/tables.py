@@ -60,7 +60,7 @@ class Grid:
         plain = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
         Console(file=buffer, width=400, color_system=None, **plain).print(table)  # type: ignore[arg-type]
         body = "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
-        parts = ("\n".join(self.above), body, "\n".join(self._after))
+        parts = ("\n".join(self.above), body if self.rows else "", "\n".join(self._after))
         return "\n\n".join(part for part in parts if part)
 
     def html(self) -> str:
@@ -77,7 +77,7 @@ class Grid:
         table = f"<table><thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>"
         above = "<br>".join(map(escape, self.above))
         notes = "".join(f"<p>{escape(line)}</p>" for line in self._after)
-        return f"<div><p>{above}</p>{table}{notes}</div>"
+        return f"<div><p>{above}</p>{table if self.rows else ''}{notes}</div>"
 
 
 class Tabulated(ABC):
@@ -91,6 +91,11 @@ class Tabulated(ABC):
 
     def _repr_html_(self) -> str:
         return self.grid().html()
+
+
+def counted(count: float, noun: str) -> str:
+    """Such as "1 row" or "2,000 rows"."""
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
 
 
 def some(names: Sequence[str], most: int = 30) -> str:

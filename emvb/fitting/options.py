@@ -28,7 +28,7 @@ class Options:
 
     Attributes:
         seed: Fixes every random choice. None draws a fresh one.
-        restarts: How many starts race. By default up to 30, as suits the model, or just
+        restarts: How many starts race. By default up to 60, as suits the model, or just
             `init` if that is given. With more than one, split-and-merge moves follow.
         max_iter: The most E and M steps in one run, or gradients in ADVI; 10,000 by default.
         tol: When to stop; 0 never stops early. By default 1e-8, rising with n to 1e-4 at a million.

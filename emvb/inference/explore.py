@@ -15,6 +15,8 @@ from emvb.inference.starts import Partitions, Starts
 
 #: Past this many nanoseconds for one E-step, there are fewer starts and moves.
 COSTLY = 3e6
+#: Under this many, more starts cost next to nothing, and so few rows leave many optima.
+_TINY = 2e4
 #: The nanoseconds that any step spends in the interpreter.
 _OVERHEAD = 2e5
 #: The first so many partitions end the search, if enough of them find the same clear-cut clusters.
@@ -47,6 +49,8 @@ def explore(starts: Starts, stopping: Stopping, restarts: int | None, grow: bool
         whole = starts.from_guesses([lambda: np.eye(starts.k, 1).repeat(len(starts.data), axis=1)])
         return _improve(Leader.of(race(starts.states, whole, stopping)), starts, _SPLIT_AND_MERGE)
 
+    if not restarts and starts.k > 2 and starts.states.ascent.work < _TINY:
+        count *= 2
     heat = restarts or min(count, _HEAT)
     leader = Leader.of(runs := trial(Runs(starts.states, starts.fresh(heat), stopping)))
     if leader.supporters >= _QUORUM and moves.is_clear_cut(starts, _labels(leader)):

@@ -64,6 +64,9 @@ class KMeans(Mixture):
     name: ClassVar[str] = "kmeans"
     only_method: ClassVar[str | None] = "hard-em"
 
+    def __str__(self) -> str:
+        return f"k-means (k = {self.k})"
+
     @property
     def structure_options(self) -> dict[str, Any]:
         return {"k": self.k}

@@ -12,14 +12,15 @@ from emvb.priors import Role
 from emvb.priors.supports import Covariances, Positive, Support
 from emvb.protocols import DRAWS, EXACT, MODE
 from emvb.results.bias import Bias
-from emvb.tables import Grid, nats, number, some
+from emvb.tables import Grid, counted, nats, number, some
 
 if TYPE_CHECKING:
     from emvb.joint import Joint
     from emvb.results.fit import Fit
 
 BOUNDARY = "on the boundary"
-_MOST_SHOWN = 60
+#: The rows in a printed fit. It has none if headlines sum up a first block of `_VAST` entries.
+_MOST_SHOWN, _VAST = 60, 300
 MOST_COMPARED = 5000
 
 
@@ -158,21 +159,33 @@ def _facts(fit: "Fit") -> list[str]:
     if fit.diagnostics:
         facts.append(", ".join(f"{key} {value:.4g}" for key, value in fit.diagnostics.items()))
     if starts and starts.tried > 1:
-        moves = f"; {starts.moves} move(s) improved on them" if starts.moves else ""
-        facts.append(f"{starts.agreed} of {starts.tried} starts reached this optimum{moves}")
-    return facts + fit.joint.headlines(fit.parameters)
+        reached = f"{starts.agreed} of {starts.tried} starts reached this optimum"
+        improved = (
+            f"the best of {starts.tried} starts was improved by {counted(starts.moves, 'move')}"
+        )
+        facts.append(improved if starts.moves else reached)
+    return facts
 
 
 def grid(fit: "Fit") -> Grid:
-    rows, notes = list[tuple[str, ...]](), all_notes(fit)
+    notes, joint = all_notes(fit), fit.joint
+    headlines = joint.headlines(fit.parameters)
+    is_vast = bool(headlines) and np.size(fit.parameters.get(joint.shown[0], 0)) > _VAST
+    shown = [] if is_vast else list(islice(_worth_showing(fit), _MOST_SHOWN + 1))
+    if is_vast or len(shown) > _MOST_SHOWN:
+        notes.append("more parameters are in fit.summary(), or in the output of --json")
+    rows = [(e.name, number(e.estimate, e.sd), e.note or number(e.sd)) for e in shown[:_MOST_SHOWN]]
+    header = "parameter", "estimate", "posterior sd" if fit.posterior_sd else "standard error"
+    width = 3 if any(entry.note or not np.isnan(entry.sd) for entry in shown) else 2
+    below = [f"Against exact EM, {bias_in_words(joint, fit.bias)}."] if fit.bias else []
+    above = [*_facts(fit), *headlines]
+    return Grid(header[:width], [row[:width] for row in rows], above, notes, below=below)
+
+
+def _worth_showing(fit: "Fit") -> Iterator[Entry]:
+    """All but what defines a special case, such as k-means, and pruned weights in a long table."""
     is_long = next(islice(places(fit.joint), _MOST_SHOWN, None), None) is not None
     for entry in entries(fit):
-        if entry.estimate == entry.sd == 0 and is_long:  # Pruned, which a headline says.
-            continue
-        if len(rows) == _MOST_SHOWN:
-            notes.append("more parameters are in fit.summary(), or in the output of --json")
-            break
-        rows.append((entry.name, number(entry.estimate, entry.sd), entry.note or number(entry.sd)))
-    spread = "posterior sd" if fit.posterior_sd else "standard error"
-    below = [f"Against exact EM, {bias_in_words(fit.joint, fit.bias)}."] if fit.bias else []
-    return Grid(("parameter", "estimate", spread), rows, _facts(fit), notes, below=below)
+        is_given = entry.note == "fixed" and fit.model.only_method
+        if not (is_given or (is_long and entry.estimate == entry.sd == 0)):
+            yield entry
