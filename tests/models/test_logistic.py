@@ -274,6 +274,20 @@ def test_each_variance_takes_its_draws_in_the_order_of_the_blocks():
     assert_allclose(logs, np.random.default_rng(0).normal(0, 1.5, 5))
 
 
+def test_the_maximum_near_the_slope_within_groups_is_found():
+    rng = np.random.default_rng(3)
+    g = np.repeat(np.arange(16), 4)
+    level, spread = rng.normal(0, 6, 16)[g], rng.normal(size=64)
+    data = {"y": rng.binomial(10, expit(spread)), "x": level + spread, "g": g}
+    model = Mixed(INTERCEPTS, family="binomial", trials=10)
+    low, high = (
+        emvb.fit(model, data, init={"fixed_effects": [0, b], "random_effect_covariance": variance})
+        for b, variance in ((0, 0.5), (1, 36))
+    )
+    assert high.log_likelihood > low.log_likelihood + 1
+    assert emvb.fit(model, data).log_likelihood == pytest.approx(high.log_likelihood, abs=1e-5)
+
+
 def test_an_sd_of_0_is_on_the_boundary():
     frame = simulated(200, 20).assign(y=np.arange(200) // 20 % 2)
     fit = emvb.fit(logistic("y ~ 1 + (1 | g)"), frame)

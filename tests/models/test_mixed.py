@@ -187,6 +187,33 @@ def test_elbo_is_just_below_the_evidence_by_quadrature():
     assert fit.parameters["random_effect_covariance"][0, 0] == pytest.approx(mean, rel=0.05)
 
 
+def conflicting(seed):
+    """The slope of x is 1 within groups, and far lower between them."""
+    rng = np.random.default_rng(seed)
+    a = np.repeat(np.arange(16), rng.integers(2, 6, 16))
+    level, (spread, noise) = rng.normal(0, 4, 16)[a], rng.normal(size=(2, len(a)))
+    columns = {"y": spread - level / 2 + noise * rng.uniform(0.3, 0.8), "x": level + spread}
+    return pd.DataFrame(columns | {"a": a, "b": rng.integers(2, size=len(a)), "w": noise[::-1]})
+
+
+@pytest.mark.parametrize("seed", [0, 3, 4, 5])
+@pytest.mark.parametrize("terms", ["(1 | a)", "(w | a)", "(1 | a/b)"])
+def test_the_higher_of_two_maxima_is_found(terms, seed):
+    frame = conflicting(seed)
+    x, same = np.column_stack([frame.x**0, frame.x]), frame.a.to_numpy() == frame[["a"]].to_numpy()
+
+    def profile(log_ratio):
+        root = np.linalg.cholesky(np.eye(len(frame)) + np.exp(log_ratio) * same)
+        _, (squares,), *_ = np.linalg.lstsq(*(np.linalg.solve(root, v) for v in (x, frame.y)))
+        return (
+            stats.norm.entropy(0, np.sqrt(squares / len(x))) * -len(x)
+            - np.log(root.diagonal()).sum()
+        )
+
+    best = max(map(profile, np.linspace(-6, 9, 60)))
+    assert emvb.fit(Mixed(f"y ~ x + {terms}"), frame).log_likelihood > best - 1e-6
+
+
 def test_variance_at_zero_is_reached_and_flagged():
     frame = published("Dyestuff2")
     fit = emvb.fit(Mixed("yield ~ (1 | Batch)"), frame)
@@ -369,7 +396,7 @@ def test_a_streamed_file_gives_the_same_fit(tmp_path, method):
 
 
 def test_online_em_comes_close():
-    frame, model = simulated(6000, groups=1000), Mixed("y ~ x + (1 | a)")
+    frame, model = simulated(6000, groups=1000), Mixed("y ~ x + (x | a)")
     best = emvb.fit(model, frame).log_likelihood
     assert best - 0.5 < emvb.fit(model, frame, batch=600, max_iter=60).log_likelihood <= best
 

@@ -29,6 +29,9 @@ from emvb.priors.part import Setting
 from emvb.priors.supports import Positive, Real
 from emvb.protocols import Fitted
 
+#: The key in `Effects.extras` of a second start, if there is one: β, and then a total variance.
+RIVAL = "rival"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MixedJoint(Joint):
@@ -90,6 +93,19 @@ class MixedJoint(Joint):
             links[name] = groups[:, None] if len(self.effects.terms) > 1 else each(groups.max() + 1)
         cost = self.row_cost * len(data) / len(links[name])
         return Graph(variables, [Factor(design.response, links, self.form, cost)])
+
+    @property
+    def restarts(self) -> int:
+        return 1 + (RIVAL in self.effects.extras and FIXED in self.free)
+
+    def with_rival(self, points: Beliefs) -> Beliefs:
+        """The starts, of which the second takes its slopes from within the groups: see `within`."""
+        if RIVAL in self.effects.extras and batch_size(points) > 1:
+            rival, terms = self.effects.extras[RIVAL], self.effects.terms
+            points[FIXED].mean[1], share = rival[:-1], rival[-1] / sum(term.q for term in terms)
+            for name in (name for term in terms for name in term.sets):
+                points[name].mean[1] = share * np.eye(points[name].mean.shape[-1])
+        return points
 
     def is_learned(self, term: Varying) -> bool:
         """Whether any of its variances is estimated with no prior to lean on."""

@@ -129,6 +129,16 @@ class Effects:
             terms.append(Varying(grouping, prefix, tuple(bases), extras[f"groups{g}"]))
         return tuple(terms)
 
+    @cached_property
+    def inner(self) -> int:
+        """The position of the grouping that has the most effects."""
+        return int(np.argmax([len(term.present) * term.q for term in self.terms]))
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether there is one grouping, with one effect for each group."""
+        return sum(term.q for term in self.terms) == 1
+
     def rows(self, data: Data, rows: slice | Array = slice(None)) -> Matrices:
         """The matrices in the stored basis. A row with an empty cell becomes 0, with no repeats."""
         own = self.design.matrices(data, rows)

@@ -20,6 +20,7 @@ from emvb.models.mixed.layout import Crossing
 from emvb.models.mixed.linear.expansion import expand
 from emvb.models.mixed.linear.posterior import Posterior
 from emvb.models.mixed.linear.reduction import reduce_rows
+from emvb.models.mixed.linear.scan import Peak
 from emvb.models.mixed.linear.scores import given_training, row_scores
 from emvb.priors import Beliefs, Block, InverseGamma, Moments, Normal, Point, Role
 from emvb.priors.block import guesses
@@ -58,10 +59,6 @@ class LinearMixed(MixedJoint):
         """Least squares for β, about which all sums are taken."""
         return self.effects.extras["least_squares"]
 
-    @cached_property
-    def _inner(self) -> int:
-        return int(np.argmax([len(term.present) * term.q for term in self.effects.terms]))
-
     def declare(self, setting: Setting) -> dict[str, Block]:
         design, (spread, noise) = self.effects.design, self.effects.extras["residual_sd"]
         centre, total = design.response_centre, design.response_scale
@@ -89,18 +86,36 @@ class LinearMixed(MixedJoint):
                     f"told from the residual variance: leave the term out, or fix {RESIDUAL}"
                 )
 
+    @cached_property
+    def _peak(self) -> Peak | None:
+        """That of the likelihood, if it was scanned and is what the fit climbs."""
+        is_free = all(block.role is Role.MAXIMUM for block in self.blocks.values())
+        extras = self.effects.extras
+        return Peak.unpack(extras["peak"]) if is_free and "peak" in extras else None
+
+    @property
+    def restarts(self) -> int:
+        return 1 if self._peak else super().restarts
+
+    @property
+    def starts_at_optimum(self) -> bool:
+        return bool(self._peak and self._peak.is_exact)
+
     def start(self, data: Data, count: int, rng: Rng) -> Beliefs:
-        """Least squares, with the residual variance between groups shared among the effects."""
+        """The peak, or least squares with the variance between groups shared among the effects."""
         terms, (spread, noise) = self.effects.terms, self.effects.extras["residual_sd"]
         share = (spread**2 - noise**2) / sum(term.q for term in terms)
         jitter = np.exp(rng.normal(0, 2, (len(self.blocks), count)) * (np.arange(count) > 0))
-        points = guesses(self.blocks, count) | {FIXED: Point(np.tile(self._origin, (count, 1)))}
+        points, peak = guesses(self.blocks, count), self._peak
+        points[FIXED] = Point(np.tile(peak.coefficients if peak else self._origin, (count, 1)))
+        if peak:
+            points[RESIDUAL] = Point(np.full(count, peak.residual_variance))
         for (name, block), factors in zip(self.blocks.items(), jitter, strict=True):
             if isinstance(support := block.support, EffectCovariance):
                 # EM is quicker to lower a variance than to raise it from near 0.
-                variances = factors * max(share, support.resolution)
-                points[name] = Point(variances.reshape(-1, 1, 1, 1, 1) * np.eye(support.b))
-        return points
+                variance = peak.effect_variance if peak else max(share, support.resolution)
+                points[name] = Point(variance * factors.reshape(-1, 1, 1, 1, 1) * np.eye(support.b))
+        return self.with_rival(points)
 
     def _residual_is_below(self, beliefs: Beliefs, share: float) -> Array:
         block = self.blocks[RESIDUAL]
@@ -119,7 +134,7 @@ class LinearMixed(MixedJoint):
 
     @cached_property
     def _sizes(self) -> _Sizes:
-        inner, (rows, units) = self.effects.terms[self._inner], self.effects.extras["size"]
+        inner, (rows, units) = self.effects.terms[self.effects.inner], self.effects.extras["size"]
         others = sum(len(term.present) * term.q for term in self.effects.terms if term is not inner)
         return _Sizes(
             rows, len(inner.present), inner.q, others, min(others, max(others / units, _DENSE))
@@ -153,7 +168,7 @@ class LinearMixed(MixedJoint):
 
     def shard(self, data: Data, span: Span) -> Shard:
         rows, copies = partial(self._rows, data, span), data.frequencies(span.rows)
-        return Shard(span, (reduce_rows(rows(), copies, self._inner), rows), copies)
+        return Shard(span, (reduce_rows(rows(), copies, self.effects.inner), rows), copies)
 
     def local_step(self, beliefs: Beliefs, q: Q = EXACT_Q) -> Callable[[Shard], Local]:
         roots, corrections = zip(*self.roots(beliefs), strict=True)
@@ -165,7 +180,7 @@ class LinearMixed(MixedJoint):
 
         def infer(shard: Shard) -> Local:
             reduced, rows = shard.encoded
-            found = Posterior(reduced, self._inner, roots, precision, last, uncertainty)
+            found = Posterior(reduced, self.effects.inner, roots, precision, last, uncertainty)
             bound = -(reduced.n * constant + found.distance) / 2
             for groups, logs, c in zip(reduced.groups, found.log_dets, corrections, strict=True):
                 bound += c * groups.total - logs @ groups.copies / 2

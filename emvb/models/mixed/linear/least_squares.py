@@ -8,36 +8,47 @@ from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.data.design import Matrices
 from emvb.kernels.linalg import diagonal
-from emvb.models.mixed.base import numbered
+from emvb.models.mixed.base import RIVAL
 from emvb.models.mixed.effects import Effects
-from emvb.models.mixed.linear.reduction import project
+from emvb.models.mixed.linear import scan
+from emvb.models.mixed.within import Within, absorb
+
+#: The slopes within groups make a rival start if they raise the residual variance by this share.
+_CONFLICT = 0.5
 
 
 def rough_fit(effects: Effects, data: Data) -> Parameters:
-    """Least squares for β, and the residuals' sd about it and within the groups."""
-    over_parts, n = effects.passes(data), data.n
+    """Least squares for β, the residuals' sd about it and within groups, and any other starts."""
+    over_parts, n, grid = effects.passes(data), data.n, None
+    if effects.is_scalar and len(effects.design.names) <= scan.MOST_COLUMNS:
+        grid = scan.log_ratios(n / len(effects.terms[0].present))
     # The columns are orthonormal. A second round removes what rounding left of a distant mean.
     [products] = over_parts(lambda rows: (rows.weights * (rows.y - rows.offset) @ rows.x,))
     estimate = products / n
-    products, ranks, root = over_parts(partial(_about, estimate), np.vstack)
-    products, ranks = products.sum(axis=0), ranks.sum(axis=0)
-    estimate = estimate + products[:-1] / n
-    squares = products[-1] - products[:-1] @ products[:-1] / n
-    # Within groups, the residuals are regressed afresh on whatever the groups leave of x.
-    axes, sizes, _ = np.linalg.svd(root[:, :-1], full_matrices=False)
-    axes = axes[:, sizes**2 > 1e-12 * n]
-    left, freedom = root[:, -1] - axes @ (root[:, -1] @ axes), n - ranks.max() - axes.shape[1]
-    spread = np.sqrt(max(squares, 0) / n)
-    noise = np.sqrt(left @ left / freedom) if freedom > 0.5 else spread
-    return {"least_squares": estimate, "residual_sd": np.array([spread, noise])}
+    roots, *parts = over_parts(partial(_about, estimate, grid), list)
+    products, ranks, *scanned = (np.sum(each, axis=0) for each in parts)
+    step, within = products[:-1] / n, Within.of(roots, n)
+    variance, freedom = max(products[-1] / n - step @ step, 0), n - ranks.max() - within.rank
+    noise = within.left / freedom if freedom > 0.5 else variance
+
+    found = {"least_squares": estimate + step, "residual_sd": np.sqrt([variance, noise])}
+    if (added := within.step @ within.step) > _CONFLICT * variance:
+        found[RIVAL] = np.append(estimate + within.step, added + max(variance - noise, 0))
+    if grid is not None and (peak := scan.peak(grid, n, *scanned)):
+        found["peak"] = peak._replace(coefficients=estimate + peak.coefficients).pack()
+    return found
 
 
-def _about(estimate: Array, rows: Matrices) -> tuple[Array, Array, Array]:
-    """For the residuals r: [x r]ᵀ r, each grouping's rank, and a root of [x r] within groups."""
-    scale, ranks = np.sqrt(rows.weights), []
-    left = np.concatenate([rows.x.T, [rows.y - rows.offset - rows.x @ estimate]]) * scale
-    products = left @ left[-1]
-    for z, codes in zip(rows.z, rows.groups, strict=True):
-        _, roots, _, left = project(z.T * scale, left, numbered(codes))
-        ranks.append(np.count_nonzero(diagonal(roots)))
-    return products, np.array(ranks), np.linalg.qr(left.T, mode="r")
+def _about(estimate: Array, grid: Array | None, rows: Matrices) -> tuple:
+    """For residuals r: a root of [x r] within groups, [x r]ᵀ r, the ranks of z, and any scan."""
+    residuals = rows.y - rows.offset - rows.x @ estimate
+    root, taken = absorb(rows, residuals, rows.weights)
+    weighted = rows.weights * residuals
+    products = np.append(weighted @ rows.x, weighted @ residuals)
+    ranks = [np.count_nonzero(diagonal(equations.roots)) for equations in taken]
+    return (
+        root,
+        products,
+        ranks,
+        *(() if grid is None else scan.sums(grid, taken[0], root.T @ root)),
+    )

@@ -14,9 +14,7 @@ from emvb.arrays import Array
 from emvb.data.design import Matrices
 from emvb.kernels.effects import Equations, eliminate
 from emvb.models.mixed.base import numbered
-
-#: A column of z that has this share of its length left within a group adds no direction there.
-_SPENT = 1e-10
+from emvb.models.mixed.within import project
 
 
 class Groups(NamedTuple):
@@ -52,31 +50,13 @@ class Reduced(NamedTuple):
     n: float
 
 
-def project(z: Array, dense: Array, codes: Array) -> tuple[Array, Array, Array, Array]:
-    """Gram-Schmidt within each group: z = Q R, and dense = Q B + what is left.
-
-    From z (q, rows) and dense (c, rows): Q (q, rows), R (groups, q, q), B (groups, c, q) and the
-    remainder (c, rows). Q has zeros where a group's z has no further direction.
-    """
-    q, count = len(z), int(codes.max()) + 1
-    work, parts = np.concatenate([z, dense]), np.zeros((count, q, q + len(dense)))
-    for a in range(q):
-        length = np.sqrt(np.bincount(codes, work[a] ** 2))
-        is_new = length > _SPENT * np.linalg.norm(parts[:, :a, a], axis=1)
-        parts[:, a, a] = length * is_new
-        work[a] *= np.divide(1, length, out=np.zeros(count), where=is_new)[codes]
-        for j in range(a + 1, len(work)):
-            parts[:, a, j] = share = np.bincount(codes, work[a] * work[j])
-            work[j] -= share[codes] * work[a]
-    return work[:q], parts[:, :, :q].copy(), parts[:, :, q:].mT.copy(), work[q:]
-
-
 def reduce_rows(rows: Matrices, copies: Array, inner: int) -> Reduced:
     """Reduce rows whose units have the frequencies `copies` (rows,)."""
     scale = np.sqrt(rows.repeats)
     z, codes = [each.T * scale for each in rows.z], list(map(numbered, rows.groups))
     dense = np.concatenate([rows.x.T, [rows.y - rows.offset]]) * scale
-    directions, roots, values, left = project(z[inner], dense, codes[inner])
+    directions, equations, left = project(z[inner], dense, codes[inner])
+    roots, q = equations.roots, len(directions)
 
     groups, size = [], 0
     for g, own in enumerate(codes):
@@ -86,10 +66,9 @@ def reduce_rows(rows: Matrices, copies: Array, inner: int) -> Reduced:
         width = 0 if g == inner else len(each) * len(z[g])
         groups.append(Groups(own, each, each.sum(), grams, slice(size, size := size + width)))
 
-    (count, c, q), within = values.shape, (left * copies) @ left.T
-    columns = np.arange(count * c) % c + size
-    equations = Equations(roots, np.arange(count + 1) * c, columns, values.reshape(-1, q))
+    within = (left * copies) @ left.T
     if size:
+        equations = equations._replace(columns=equations.columns + size)
         others = [(z[g], own) for g, own in enumerate(groups) if g != inner]
         places = np.concatenate(
             [
@@ -101,7 +80,9 @@ def reduce_rows(rows: Matrices, copies: Array, inner: int) -> Reduced:
         equations = _widened(equations, directions, codes[inner], places, entries)
         own, across = _gram(places, entries, copies, left, size)
         # With L = 0, elimination gives the Gram matrix of the rows that involve the inner effects.
-        taken = eliminate(equations, groups[inner].copies, np.zeros((1, q, q)), size + c).gram
+        taken = eliminate(
+            equations, groups[inner].copies, np.zeros((1, q, q)), size + len(left)
+        ).gram
         within = np.block([[own - taken[0, :size, :size], across], [across.T, within]])
     return Reduced(equations, within, groups, float(copies @ rows.repeats))
 

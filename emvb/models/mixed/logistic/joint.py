@@ -73,7 +73,7 @@ class LogisticMixed(MixedJoint):
         is_far = block.role.uses_prior and self.effects.extras["separation"].any()
         if block.role is not Role.FIXED and not is_far:
             points[FIXED] = Point(np.tile(1.1 * self.effects.extras["plain_fit"], (count, 1)))
-        return points
+        return self.with_rival(points)
 
     # The E-step.
 

@@ -16,12 +16,17 @@ from emvb.data.groups import is_nested
 from emvb.errors import InputError
 from emvb.kernels.softplus import softplus
 from emvb.models.logit.predictor import Term
-from emvb.models.mixed.base import numbered
+from emvb.models.mixed.base import RIVAL, numbered
 from emvb.models.mixed.effects import Effects
+from emvb.models.mixed.logistic.fisher_scoring import WIDEST
+from emvb.models.mixed.within import Within, absorb
 
 _MOST_STEPS = 100
 #: A count may be this far from whole, as when it is a proportion times its trials.
 _ROUNDING = 1e-6
+#: The slopes within groups make a rival start if they add so much variance to the logits, and if
+#: their χ² is so large.
+_CONFLICT, _CLEAR = 2.0, 9.0
 
 
 class Groups(NamedTuple):
@@ -108,7 +113,7 @@ def check_counts(formula: Formula, data: Data) -> None:
 
 
 def plain_fit(effects: Effects, data: Data) -> Parameters:
-    """Logistic regression by Newton's method, and the direction of any separation.
+    """Logistic regression by Newton's method, the direction of any separation, and any rival.
 
     Along such a direction no row fits worse, whatever the effects are, so the mixed model's
     likelihood has no maximum either. Newton's steps come to point that way, and stay long.
@@ -131,12 +136,18 @@ def plain_fit(effects: Effects, data: Data) -> Parameters:
             break
     largest, harm = over_parts(partial(_moves, step), max)
     rate = (successes + 0.5) / (trials + 1)
-    return {
+    found = {
         "plain_fit": coefficients,
         "separation": step * (largest > max(0.3, 1e3 * harm)),
         "divided_groups": divided,
         "row_information": np.array([rate * (1 - rate) * trials / weight]),
     }
+    if not found["separation"].any():
+        within = Within.of(over_parts(partial(_working, coefficients), list)[0], trials)
+        added = within.step @ within.step
+        if _CONFLICT < added < WIDEST**2 and within.explained > _CLEAR:
+            found[RIVAL] = np.append(coefficients + within.step, added)
+    return found
 
 
 def _totals(rows: Matrices) -> tuple:
@@ -153,6 +164,14 @@ def _expansion(coefficients: Array, rows: Matrices) -> tuple:
     x, y, n = rows.x, rows.weights * rows.y, rows.weights * rows.trials
     cost, chance, spread = softplus(logits := x @ coefficients + rows.offset)
     return y @ logits - n @ cost, (y - n * chance) @ x, (x.T * (n * spread)) @ x
+
+
+def _working(coefficients: Array, rows: Matrices) -> tuple:
+    """A root of the weighted regression within groups that a Newton step would solve."""
+    _, chance, spread = softplus(rows.x @ coefficients + rows.offset)
+    information = rows.trials * spread + 1e-12
+    residuals = (rows.y - rows.trials * chance) / information
+    return (absorb(rows, residuals, rows.weights * information)[0],)
 
 
 def _moves(step: Array, rows: Matrices) -> tuple:
