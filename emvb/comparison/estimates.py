@@ -14,7 +14,7 @@ from emvb.inference.relabel import Matcher
 from emvb.inference.sweep import Sweep, numerics
 from emvb.priors import Moments
 from emvb.priors.block import batch_size, permuted
-from emvb.priors.supports import Covariances, Positive, Simplex, Support, UnitInterval
+from emvb.priors.supports import Covariances, Support
 from emvb.problem import Problem
 from emvb.report import Column, Estimates
 from emvb.resampling import bootstrap
@@ -120,10 +120,12 @@ def _quantiles(fit: Fit) -> Parameters:
 
 def _wald(value: float, se: float, support: Support, position: tuple[int, ...]) -> Array:
     """By the delta method, on a scale where the parameter has no bounds."""
-    reach = ndtri(_TAILS) * se
-    if isinstance(support, Simplex | UnitInterval):
-        return expit(logit(value) + reach / (value * (1 - value)))
-    is_variance = isinstance(support, Covariances) and position[-1] == position[-2]
-    if is_variance or isinstance(support, Positive):
-        return value * np.exp(reach / value)
+    reach, (low, high) = ndtri(_TAILS) * se, support.limits
+    if isinstance(support, Covariances) and position[-1] == position[-2]:
+        low = 0.0
+    if np.isfinite(high - low):
+        share, step = (value - low) / (high - low), reach / (high - low)
+        return low + (high - low) * expit(logit(share) + step / (share * (1 - share)))
+    if np.isfinite(low):
+        return low + (value - low) * np.exp(reach / (value - low))
     return value + reach

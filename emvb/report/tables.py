@@ -19,7 +19,7 @@ def overview(results: Results) -> Grid:
     """One line for each method, a key to the columns, and whatever was skipped or subsampled."""
     scores = results.held_out.scores if results.held_out else {}
     behind = _behind_best(results)
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (
             name,
             fit.status,
@@ -32,11 +32,21 @@ def overview(results: Results) -> Grid:
         for name, fit in results.fits.items()
     ]
     rows += [(name, "failed", "–", "–", "–", "–", "–") for name in results.errors]
-    header = ("method", "status", "objective", "nats", "held-out", "against best", "seconds")
+    header: tuple[str, ...] = (
+        "method",
+        "status",
+        "objective",
+        "nats",
+        "held-out",
+        "against best",
+        "seconds",
+    )
     key, notes = ["Higher is better, but different objectives cannot be ranked."], results.notes
     if held := results.held_out:
         key.append("Held-out is the log predictive density, which can. ± is one standard error.")
         notes += held.notes
+    else:
+        header, *rows = ((*row[:4], row[6]) for row in (header, *rows))
     return Grid(header, rows, left=3, below=[" ".join(key)], notes=notes)
 
 

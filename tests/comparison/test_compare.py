@@ -10,8 +10,9 @@ import pytest
 import emvb
 from emvb import comparison
 from emvb.comparison import plan
-from emvb.comparison.estimates import side_by_side
+from emvb.comparison.estimates import _wald, side_by_side
 from emvb.priors.block import permuted
+from emvb.priors.supports import Real
 from emvb.problem import Problem
 from experiments import catalogue
 
@@ -147,6 +148,14 @@ def test_intervals_stay_in_range_and_are_symmetric_for_means():
     x = np.random.default_rng(0).normal(size=50)
     single = emvb.compare(emvb.Mixture(emvb.Gaussian(), k=1), x, **QUICK).estimates.methods["em"]
     assert single.high[0] == pytest.approx(x.mean() + 1.959964 * x.std() / np.sqrt(50), rel=1e-4)
+
+
+def test_an_interval_between_minus_one_and_one_is_fishers():
+    class Correlation(Real):
+        limits = -1.0, 1.0
+
+    ends = np.tanh(np.arctanh(-0.76) + np.array([-1.959964, 1.959964]) * 0.2 / (1 - 0.76**2))
+    assert _wald(-0.76, 0.2, Correlation(()), ()) == pytest.approx(ends)
 
 
 def test_the_staircase_climbs_and_each_e_step_closes_a_visible_gap(compared):
