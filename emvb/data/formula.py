@@ -41,6 +41,7 @@ class Formula:
         varying: The random terms, in the order written.
         offsets: What is added to the linear predictor with no coefficient.
         has_dot: Whether "." stood for the other columns.
+        removed: The columns that are taken out as terms of their own, as in ". - b".
     """
 
     response: Expression
@@ -49,6 +50,7 @@ class Formula:
     varying: tuple[RandomTerm, ...]
     offsets: tuple[Expression, ...]
     has_dot: bool
+    removed: tuple[str, ...]
 
     @cached_property
     def groupings(self) -> dict[str, tuple[str, ...]]:
@@ -153,8 +155,8 @@ def _parse(text: str, dot: tuple[str, ...], binomial: bool, trials: str | int | 
             raise InputError(f"the formula {text!r:.200} needs a response, a ~ and terms: y ~ x")
     response, count = _response(left, binomial, trials)
     varying = tuple(dict.fromkeys(reader.varying))
-    has_dot = "." in names_in(right)
-    formula = Formula(response, count, fixed, varying, tuple(reader.offsets), has_dot)
+    has_dot, removed = "." in names_in(right), tuple(reader.removed)
+    formula = Formula(response, count, fixed, varying, tuple(reader.offsets), has_dot, removed)
     if response in formula.factors:
         raise InputError(f"the formula has the response {str(response)!r} on both sides")
     return formula
@@ -188,6 +190,7 @@ class _Reader:
     dot: tuple[str, ...]
     varying: list[RandomTerm] = field(default_factory=list)
     offsets: list[Expression] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
 
     def model(self, expression: Expression) -> tuple[Term, ...]:
         """The terms of a right-hand side, which has an intercept unless it says otherwise."""
@@ -203,6 +206,8 @@ class _Reader:
                 case Call("-", (removed,)):
                     for term in self.expand(removed):
                         terms.pop(frozenset(term), None)
+                        if len(term) == 1 and isinstance(term[0], Name):
+                            self.removed.append(term[0].name)
                 case Call("(", (Call("|" | "||" as bar, (left, right)),)):
                     self.vary(left, right, is_correlated=bar == "|")
                 case Call("offset", (offset,)):

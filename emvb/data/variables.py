@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -53,17 +54,18 @@ def read_training(
         columns: What "." stands for. By default, all but the identifiers and dates.
     """
     formula = formula_for(())
-    only = (
-        () if formula.has_dot else {*formula.variables, *[weights] * isinstance(weights, str | int)}
-    )
-    table = to_table(source, only=only).without_spacers()
+    named = {*formula.variables, *[weights] * isinstance(weights, str | int)}
+    table = to_table(source, only=() if formula.has_dot else named).without_spacers()
     notes = list(table.notes)
     weights = table.name_of(weights) if type(weights) is int else weights
     if formula.has_dot:
-        named = set(formula.variables)
-        taken = {*named, *formula.groupings, *[weights] * isinstance(weights, str)}
+        # Looking a removed column up refuses a misspelt one. Data that were read before lack it.
+        removed = [table[name].name for name in formula.removed if not isinstance(source, Data)]
+        taken = {*formula.variables, *formula.groupings, *removed}
+        taken.update([weights] * isinstance(weights, str))
         others, left_out = _other_columns(table, taken, columns)
-        formula = formula_for([name for name in table.names if name in others or name in named])
+        others.update(formula.variables)
+        formula = formula_for([name for name in table.names if name in others])
         notes += left_out
     if isinstance(weights, str) and formula.trials == Name(weights):
         raise InputError(f"column {weights!r} gives the trials, so leave it out of the weights")
@@ -75,10 +77,8 @@ def read_training(
             raise InputError("every complete row has weight zero, so there is nothing to fit")
         raise InputError(f"no row is complete: every one has an empty cell among {_gaps(data)}")
     if len(kept) < len(data):
-        predictors = names_in(*formula.factors)
-        kept = _without_unused_levels(
-            kept, {group_column(name, data.columns) for name in predictors}
-        )
+        predictors = {group_column(name, data.columns) for name in names_in(*formula.factors)}
+        kept = _without_unused_levels(kept, predictors)
     return _gathered(kept, formula, renumber=True)
 
 
@@ -142,13 +142,7 @@ def _like(
 
 
 def _gaps(data: Data) -> str:
-    return listing(
-        [
-            name
-            for name, cells in zip(data.columns, data.values.T, strict=True)
-            if np.isnan(cells).any()
-        ]
-    )
+    return listing(list(compress(data.columns, np.isnan(data.values).any(axis=0))))
 
 
 def _complete(data: Data) -> Data:

@@ -136,6 +136,10 @@ def test_a_dot_leaves_out_identifiers_groups_and_weights():
     assert data.n == pytest.approx(FRAME.w.sum())
 
 
+def test_a_column_that_the_formula_removes_gets_no_note():
+    assert not learn("y ~ . - id", FRAME.assign(id=np.arange(48)))[1].notes
+
+
 def test_a_label_seen_only_in_incomplete_rows_gets_no_column():
     design, data = learn("y ~ a", FRAME.assign(y=FRAME.y.where(FRAME.a != "p")))
     assert design.names == ("(Intercept)", "ar")
@@ -156,6 +160,7 @@ def test_a_label_seen_only_in_incomplete_rows_gets_no_column():
         ("y ~ x^2", r"write I\(x\^2\)"),
         ("y ~ 2 * x", "inside I"),
         ("y ~ y", "both sides"),
+        ("y ~ . - W", "did you mean 'w'"),
         ("y ~ X", "did you mean 'x'"),
         ("y ~ log(x - w)", r"row \d+, column 'x' holds .* must be a finite number"),
         ("y ~ log(a)", "row 1, column 'a' holds 'p'"),

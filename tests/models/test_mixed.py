@@ -12,6 +12,7 @@ from scipy.special import logsumexp
 
 import emvb
 from emvb import InputError, Mixed
+from emvb.comparison.estimates import _wald
 from emvb.priors import Role
 from emvb.priors.block import draw, read_points
 from emvb.problem import Problem
@@ -393,6 +394,13 @@ def test_a_streamed_file_gives_the_same_fit(tmp_path, method):
     assert (streamed.n, streamed.missing) == (whole.n, whole.missing)
     assert streamed.objective.value == pytest.approx(whole.objective.value, rel=1e-9)
     assert_allclose(streamed.predict(parts), whole.predict(path), atol=1e-8)
+
+
+def test_a_correlation_has_fishers_interval():
+    fit, name = emvb.fit(Mixed(SLOPES), published("sleepstudy")), "random_effect_correlation"
+    r, error = fit.parameters[name][0], fit.standard_errors[name][0]
+    expected = np.tanh(np.arctanh(r) + stats.norm.ppf([0.025, 0.975]) * error / (1 - r**2))
+    assert_allclose(_wald(r, error, fit.joint.quantities[name].support, (0,)), expected)
 
 
 def test_online_em_comes_close():

@@ -33,6 +33,10 @@ from emvb.protocols import Fitted
 RIVAL = "rival"
 
 
+class Correlation(Real):
+    limits = -1.0, 1.0
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MixedJoint(Joint):
     """Blocks are in the stored basis of `effects`, and kept effects in the user's."""
@@ -165,7 +169,8 @@ class MixedJoint(Joint):
         for term in self.effects.terms:
             derived[term.sd] = Quantity(Positive((term.q,)), term.dims[1:2])
             if pairs := term.pairs:
-                derived[term.correlation] = Quantity(Real((len(pairs),)), (f"{term.prefix}pair",))
+                dims = (f"{term.prefix}pair",)
+                derived[term.correlation] = Quantity(Correlation((len(pairs),)), dims)
             if len(term.sets) > 1:
                 derived[term.covariance] = Quantity(Real((term.q, term.q)), term.dims[1:])
         return derived
