@@ -20,7 +20,7 @@ def ratio(theirs, ours):
 
 def against_girth(people, items, kind):
     rng, model = np.random.default_rng(people), emvb.IRT(kind)
-    slopes = rng.lognormal(0.1, 0.3, items if kind == "each" else 1)
+    slopes = 1.0 if kind == "fixed" else rng.lognormal(0.1, 0.3, items if kind == "each" else 1)
     truth = {"discrimination": slopes, "intercepts": rng.normal(0, 1, items)}
     answers = model.simulate(people, truth).data
     peer, given = PEERS[kind], answers.T.astype(int)
