@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .venv-uv/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
-BENCHMARKS := iteration hmm latent_class optima advi evidence linear mixed logistic state_space \
+BENCHMARKS := iteration defaults hmm latent_class optima advi evidence linear mixed logistic state_space \
 	factorial topics user_model runner scale everything
 
 .PHONY: demo test test-full lint benchmarks reports constraints

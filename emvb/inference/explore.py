@@ -49,11 +49,11 @@ def explore(starts: Starts, stopping: Stopping, restarts: int | None, grow: bool
         whole = starts.from_guesses([lambda: np.eye(starts.k, 1).repeat(len(starts.data), axis=1)])
         return _improve(Leader.of(race(starts.states, whole, stopping)), starts, _SPLIT_AND_MERGE)
 
+    heat = restarts or min(count, _HEAT)
     if not restarts and starts.k > 2 and starts.states.ascent.work < _TINY:
         count *= 2
-    heat = restarts or min(count, _HEAT)
     leader = Leader.of(runs := trial(Runs(starts.states, starts.fresh(heat), stopping)))
-    if leader.supporters >= _QUORUM and moves.is_clear_cut(starts, _labels(leader)):
+    if leader.supporters >= _QUORUM and _is_beyond_doubt(starts, leader):
         runs.complete(np.arange(heat) == leader.run)
         if leader.status == CONVERGED:
             return leader
@@ -81,20 +81,32 @@ def _afford(starts: Starts, usual: int) -> int:
     return round(usual * min(max(COSTLY / starts.states.ascent.work, 0.2), 1.0))
 
 
+def _has_majority(leader: Leader) -> bool:
+    return not leader.moves and leader.supporters > max(_QUORUM, len(leader.opening.value) / 2)
+
+
 def _labels(leader: Leader) -> Array:
     """(k, rows) q(z)."""
     sweep = leader.runs.states.sweep
     return sweep.marginals(leader.beliefs)[0] / sweep.data.frequencies()
 
 
+def _is_beyond_doubt(starts: Partitions, leader: Leader) -> bool:
+    """The labels of k-means are never unsure, so there it takes a majority of the starts."""
+    if starts.joint.is_k_means:
+        return _has_majority(leader)
+    return moves.is_clear_cut(starts, _labels(leader))
+
+
 def _split_and_merge(starts: Partitions, leader: Leader) -> Array | None:
-    if starts.k == 1 or moves.is_clear_cut(starts, q := _labels(leader)):
+    if starts.k == 1 or _is_beyond_doubt(starts, leader):
         return None
-    return starts.from_guesses(moves.propose(starts, q, _afford(starts, max(12, 3 * starts.k))))
+    count = _afford(starts, max(12, 3 * starts.k))
+    return starts.from_guesses(moves.propose(starts, _labels(leader), count))
 
 
 def _own_moves(starts: Starts, leader: Leader) -> Array | None:
-    if not leader.moves and leader.supporters > max(3, len(leader.opening.value) / 2):
+    if _has_majority(leader):
         return None
     count = max(_afford(starts, 8), 2)
     points = starts.states.joint.rivals(leader.beliefs, starts.data, count, starts.rng)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,16 @@ from emvb.protocols import Shard
 
 #: Makes q(z) as (k, rows). Guesses are made on demand, so that only a few exist at once.
 type Guess = Callable[[], Array]
+
+
+class Kind(Enum):
+    """Ways to partition the rows."""
+
+    CAREFUL = auto()  # greedy k-means++, and three of Lloyd's steps
+    RANDOM = auto()  # the nearest of k rows
+    STRESSED = auto()  # careful, with a few columns enlarged above the noise in the others
+    WHITENED = auto()  # careful, with no correlations, which parts parallel, elongated clusters
+    SPREAD = auto()  # plain k-means++
 
 
 class Starts:
@@ -54,7 +66,7 @@ class Partitions(Starts):
 
     @cached_property
     def _whitened(self) -> Array:
-        """The points with their correlations removed, which parts parallel, elongated clusters."""
+        """The points with their correlations removed."""
         centred = self.points - (self.points @ self.weights / self.data.n)[:, None]
         variances, axes = np.linalg.eigh(centred * self.weights @ centred.T)
         scales = np.sqrt(np.maximum(variances, 1e-6 * variances[-1] + 1e-300))
@@ -62,18 +74,19 @@ class Partitions(Starts):
 
     def fresh(self, count: int) -> Array:
         """States from partitions of five kinds in turn, since no one kind suits all data."""
-        return self.from_guesses([self._partition(index % 5) for index in range(count)])
+        kinds = cycle([Kind.CAREFUL] if self.joint.is_k_means else Kind)
+        return self.from_guesses([self._partition(kind) for kind in islice(kinds, count)])
 
-    def _partition(self, kind: int) -> Guess:
-        careful, size = kind in (0, 2, 3), len(self.data)
+    def _partition(self, kind: Kind) -> Guess:
+        careful, size = kind not in (Kind.RANDOM, Kind.SPREAD), len(self.data)
         uniforms = self.rng.random((self.k, 2 + int(math.log(self.k)) if careful else 1))
-        # Stressing a few columns finds clusters that the noise in the others would hide.
-        stress = self.rng.exponential(size=(len(self.points), 1)) ** 2 if kind == 2 else 1.0
         points, weights, codes = self._padded
+        stress = self.rng.exponential(size=(len(points), 1)) ** 2 if kind is Kind.STRESSED else None
 
         def guess() -> Array:
-            view = points * stress if kind == 2 else self._whitened if kind == 3 else points
-            found = partition(view, weights, uniforms, kind != 1, 3 * careful)
+            view = self._whitened if kind is Kind.WHITENED else points
+            view = view if stress is None else view * stress
+            found = partition(view, weights, uniforms, kind is not Kind.RANDOM, 3 * careful)
             return self._agreeing_with_labels(found[:size] == codes)
 
         return guess

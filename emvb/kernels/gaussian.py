@@ -12,7 +12,7 @@ holds the centred value that each component expects there.
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.kernels.simd import LANES, helper, kernel, load, splat, store, total
+from emvb.kernels.simd import LANES, helper, kernel, load, splat, spread, store, total
 
 _TILE = 256
 # Rows of a tile start at different offsets in a page, so that they do not evict one another.
@@ -37,8 +37,9 @@ def _centre(
     """Put x − mean for the rows from `start` in the tile, and return the next hole to fill."""
     size = min(_TILE, x.shape[1] - start)
     for i in range(len(x)):
+        centre = splat(mean[i])
         for t in range(0, size, LANES):
-            store(tile, (i, t), load(x, (i, start + t)) - mean[i])
+            store(tile, (i, t), load(x, (i, start + t)) - centre)
     while hole < len(holes) and holes[hole, 0] < start + size:
         tile[holes[hole, 1], holes[hole, 0] - start] = fills[holes[hole, 2]]
         hole += 1
@@ -59,8 +60,13 @@ def half_distances(
             hole = _centre(tile, x, start, means[m], holes, fills[m], hole)
             size = min(_TILE, rows - start)
             for t in range(0, size, LANES):
-                store(table, (m, start + t), splat(offsets[m]))
-            for g in range(groups):
+                squares = splat(0.0)
+                # Columns that stand alone need only this one pass.
+                for g in range(groups if b == 1 else 0):
+                    z = spread(factors, (m, g, 0, 0)) * load(tile, (g, t))
+                    squares += z * z
+                store(table, (m, start + t), offsets[m] - 0.5 * squares)
+            for g in range(groups if b > 1 else 0):
                 for i in range(b % 4):
                     for t in range(0, size, LANES):
                         z = splat(0.0)
@@ -157,13 +163,19 @@ def moments(
                     tile, own, size, _NEGLIGIBLE * mass[m] / (start + size), kept
                 )
             for i in range(d):
-                partial = splat(0.0)
+                partial = squares = splat(0.0)
                 for t in range(0, size, LANES):
-                    product = load(own, (t,)) * load(tile, (i, t))
-                    store(weighted, (i, t), product)
+                    centred = load(tile, (i, t))
+                    product = load(own, (t,)) * centred
                     partial += product
+                    if b == 1:
+                        squares += product * centred
+                    else:
+                        store(weighted, (i, t), product)
                 first[m, i] += total(partial)
-            for g in range(groups):
+                if b == 1:
+                    second[m, i, 0, 0] += total(squares)
+            for g in range(groups if b > 1 else 0):
                 _add_products(second[m, g], weighted[g * b :], tile[g * b :], size)
         for g in range(groups):
             for i in range(b):

@@ -37,11 +37,13 @@ class LabelJoint(Joint):
 
     Attributes:
         labelled: The components that are tied to known labels.
+        is_k_means: Whether its objective is the very one that a partition of the rows lowers.
     """
 
     structure: Structure
     family: Family
     labelled: tuple[int, ...]
+    is_k_means: bool = False
 
     has_labels: ClassVar[bool] = True
 

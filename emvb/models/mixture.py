@@ -1,7 +1,7 @@
 """Mixtures: each row has its own label, independent of the others."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from emvb.arrays import Array, Parameters, Rng
 from emvb.data.profile import Profile
 from emvb.families import Family, Gaussian
 from emvb.kernels import categorical
-from emvb.models.labels import LabelModel
+from emvb.models.labels import LabelJoint, LabelModel
 from emvb.models.structure import Inferred, Structure, draws_for
 from emvb.priors import Block
 from emvb.priors.part import Setting
@@ -70,6 +70,9 @@ class KMeans(Mixture):
     @property
     def structure_options(self) -> dict[str, Any]:
         return {"k": self.k}
+
+    def assemble(self, setting: Setting) -> LabelJoint:
+        return replace(super().assemble(setting), is_k_means=True)
 
     def held(self, profile: Profile) -> Mapping[str, Any]:
         variance = float(np.nan_to_num(profile.variance.mean())) or 1.0
