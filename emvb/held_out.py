@@ -21,8 +21,8 @@ from emvb.errors import describe, require_count
 from emvb.fitting import Options, solve
 from emvb.frozen import plain
 from emvb.inference.loop import MAX_ITER
-from emvb.inference.sweep import numerics
 from emvb.methods import METHODS
+from emvb.numerics import numerics
 from emvb.problem import Problem
 from emvb.progress import steps
 from emvb.protocols import Fold
@@ -154,7 +154,7 @@ def held_out(
 ) -> HeldOut | None:
     """Refit each method on each fold and score the rest. None if the data are too few to split."""
     layout, data, rng = problem.model.layout, problem.data, options.rng()
-    if len(data) > most_rows or data.glimpse is not data:
+    if len(data) > most_rows or data.streamed:
         data = data.subsample(layout.subsample, most_rows, rng)
     # From here on, `source_rows` says where in `data` a fold's rows came from.
     splits = layout.folds(data := replace(data, source_rows=None), folds, rng)
@@ -202,7 +202,7 @@ def _fold_options(options: Options, method: str) -> Options:
         options = replace(options, init=None, restarts=None)
     if method == "nuts" and options.draws > _SHORT_NUTS["draws"]:
         options = replace(options, **_SHORT_NUTS)
-    if METHODS[method].role is None or method == "mcem":
+    if METHODS[method].on_pymc or method == "mcem":
         rough = max(options.tol or 0.0, _ROUGH_ADVI)
         options = replace(options, tol=rough, budget=options.budget / 8)
     return replace(options.suiting(METHODS[method]), trace=False, verify=False)

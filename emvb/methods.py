@@ -27,21 +27,23 @@ RESTRICTED, BEST = "restricted", "best"
 class Method:
     """
     Attributes:
-        role: What the random blocks of θ become, or None for a method on the PyMC model.
+        role: What the random blocks of θ become. On the PyMC model they are points under the prior.
         target, kind: What its objective is about, and how it relates to that.
         q: Its family of q(z).
+        on_pymc: Whether it works on the PyMC model's density, and not in emvb's own loop.
     """
 
     name: str
     summary: str
-    role: Role | None
+    role: Role
     target: str | None
     kind: str | None
     q: str = EXACT
+    on_pymc: bool = False
 
     @property
     def is_bayesian(self) -> bool:
-        return self.role in (Role.POSTERIOR, None)
+        return self.on_pymc or self.role is Role.POSTERIOR
 
     @property
     def approximates_e_step(self) -> bool:
@@ -59,6 +61,7 @@ class _Methods(dict[str, Method]):
 
 
 _BOUND, _POINT = "lower bound", Role.MAXIMUM
+_ADVI = Role.MODE, EVIDENCE, _BOUND
 METHODS = _Methods(
     (method.name, method)
     for method in (
@@ -69,10 +72,10 @@ METHODS = _Methods(
         Method("mcem", "Monte Carlo EM", _POINT, EXPECTED, "estimate", DRAWS),
         Method("vem", "variational EM", _POINT, LIKELIHOOD, _BOUND, RESTRICTED),
         Method("vb", "closed-form variational Bayes", Role.POSTERIOR, EVIDENCE, _BOUND, BEST),
-        Method("advi", "mean-field ADVI", None, EVIDENCE, _BOUND),
-        Method("fullrank-advi", "full-rank ADVI", None, EVIDENCE, _BOUND),
-        Method("stock-advi", "pm.fit with PyMC's defaults", None, EVIDENCE, _BOUND),
-        Method("nuts", "the reference posterior by NUTS", None, None, None),
+        Method("advi", "mean-field ADVI", *_ADVI, on_pymc=True),
+        Method("fullrank-advi", "full-rank ADVI", *_ADVI, on_pymc=True),
+        Method("stock-advi", "pm.fit with PyMC's defaults", *_ADVI, on_pymc=True),
+        Method("nuts", "the reference posterior by NUTS", Role.MODE, None, None, on_pymc=True),
     )
 )
 
@@ -90,19 +93,15 @@ def posed(method: Method, problem: Problem) -> Problem:
     """The problem as the method sees it."""
     if method.target == UNPENALISED and (model := problem.model.unpenalised()):
         return problem.with_model(model)
-    return problem.for_sampling if method.role is None else problem
-
-
-def restricted_families(problem: Problem, role: Role = Role.MAXIMUM) -> list[str]:
-    return problem.joint(role).restricted
+    return problem.for_sampling if method.on_pymc else problem
 
 
 def family_of(method: Method, problem: Problem) -> str | None:
     """The family of q(z) that the method takes, if the model offers it at an affordable cost."""
-    role = method.role or Role.MODE
-    offered = [f for f in problem.joint(role).families if f != EXACT or problem.summable]
+    joint = problem.joint(method.role)
+    offered = [f for f in joint.families if f != EXACT or problem.summable]
     if method.q == RESTRICTED:
-        offered = problem.joint(role).restricted
+        offered = joint.restricted
     elif method.q == BEST:
         offered = [name for name in offered if name not in (MODE, DRAWS)]
     elif ":" in method.name and method.q in (MODE, DRAWS):
@@ -132,10 +131,10 @@ def _obstacle(method: Method, problem: Problem) -> str | None:
     if method.target == UNPENALISED and model.unpenalised() is None:
         return f"{method.name} is for regression"
     problem = posed(method, problem)
-    joint = problem.joint(method.role or Role.MODE)
+    joint = problem.joint(method.role)
     if family_of(method, problem) is None:
         return _no_such_step(method, problem)
-    if method.role is Role.MODE:
+    if method.target == JOINT:
         for name in joint.named(Role.MODE):
             if not getattr(joint.blocks[name].prior, "has_mode", True):
                 return (
@@ -149,7 +148,7 @@ def _obstacle(method: Method, problem: Problem) -> str | None:
                 f"closed-form VB needs a conjugate prior, and there is none for {', '.join(points)}"
                 "; use advi or nuts for a posterior, or em or map for a point"
             )
-    if method.role is None:
+    if method.on_pymc:
         if not joint.named(Role.MODE):
             return "every block is fixed or a point, so there is no posterior to find; use em"
         if joint.size > MOST_COORDINATES:
@@ -162,7 +161,7 @@ def _obstacle(method: Method, problem: Problem) -> str | None:
 
 
 def _no_such_step(method: Method, problem: Problem) -> str:
-    restricted = problem.joint(method.role or Role.MODE).restricted
+    restricted = problem.joint(method.role).restricted
     if method.q in (EXACT, BEST):
         route = problem.route
         return (

@@ -17,9 +17,10 @@ from emvb.data.profile import Profile
 from emvb.elimination import Route
 from emvb.errors import InputError, require_count, require_keywords
 from emvb.inference.density import Density
-from emvb.inference.sweep import Sweep, numerics
+from emvb.inference.sweep import Sweep
 from emvb.joint import Joint
 from emvb.models import Model, Spec
+from emvb.numerics import numerics
 from emvb.priors import Role
 from emvb.protocols import EXACT
 
@@ -191,5 +192,5 @@ def _check_estimable(joint: Joint, data: Data) -> None:
     try:
         joint.check_estimable(data.glimpse)
     except InputError:
-        if data.glimpse is data or not any(data.map(passes)):
+        if not data.streamed or not any(data.map(passes)):
             raise

@@ -17,8 +17,9 @@ from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED
 from emvb.inference.relabel import Matcher
 from emvb.inference.search import climb
-from emvb.inference.sweep import Sweep, numerics
+from emvb.inference.sweep import Sweep
 from emvb.methods import METHODS
+from emvb.numerics import numerics
 from emvb.priors import Point
 from emvb.priors.block import off_the_edge, permuted
 from emvb.progress import steps

@@ -13,10 +13,11 @@ from emvb.errors import InputError, require_named, require_seed
 from emvb.inference.em import Ascent
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
-from emvb.inference.sweep import Sweep, numerics
+from emvb.inference.sweep import Sweep
 from emvb.kernels.simd import padded
 from emvb.methods import choose
 from emvb.models import Model, Spec
+from emvb.numerics import numerics
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import guesses, public_values, read_points
 from emvb.priors.distribution import reveal
@@ -78,7 +79,7 @@ class EM:
         chosen = choose(method, problem.model)
         if not problem.joint(Role.MAXIMUM).has_labels:
             raise InputError("half steps are for models with a label for each row")
-        if chosen.role is None or chosen.is_bayesian or chosen.q not in (EXACT, MODE):
+        if chosen.is_bayesian or chosen.q not in (EXACT, MODE):
             raise InputError(f"half steps are for em, map and hard-em, not {method}")
         self.data, self._sequential = problem.data, problem.model.sequential
         self._joint: Any = problem.joint(chosen.role)

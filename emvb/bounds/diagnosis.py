@@ -26,9 +26,9 @@ from emvb.errors import InputError
 from emvb.fitting import Options, solve
 from emvb.frozen import plain
 from emvb.inference.density import Density
-from emvb.inference.sweep import numerics
 from emvb.methods import EVIDENCE, METHODS, objection
 from emvb.models import Model, Spec
+from emvb.numerics import numerics
 from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.results import Fit

@@ -11,7 +11,8 @@ from emvb.arrays import Array, Parameters
 from emvb.errors import EmvbWarning, InputError
 from emvb.inference.loop import CONVERGED, FAILED
 from emvb.inference.relabel import Matcher
-from emvb.inference.sweep import Sweep, numerics
+from emvb.inference.sweep import Sweep
+from emvb.numerics import numerics
 from emvb.priors import Moments
 from emvb.priors.block import batch_size, permuted
 from emvb.priors.supports import Covariances, Support

@@ -12,7 +12,7 @@ from emvb.fitting import Options
 from emvb.held_out import MOST_ROWS
 from emvb.inference.loop import MAX_ITER
 from emvb.joint import Joint
-from emvb.methods import METHODS, choose, family_of, objection, posed, restricted_families
+from emvb.methods import METHODS, choose, family_of, objection, posed
 from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.protocols import DRAWS, EXACT, Q
@@ -38,7 +38,7 @@ _ANYWAY = "name it in `methods` to run it anyway"
 def affordable(problem: Problem, options: Options) -> Problem:
     """The problem, on a sample of its rows if they are so many that they were streamed."""
     data = problem.data
-    if data.glimpse is data:
+    if not data.streamed:
         return problem
     rows = _STREAMED_CELLS // len(data.columns)
     sample = data.subsample(problem.model.layout.subsample, rows, options.rng())
@@ -54,7 +54,7 @@ def seconds(problem: Problem, name: str) -> float:
     """Roughly how long a fit takes on one core, from its number of passes over the data."""
     method = METHODS[name]
     problem = posed(method, problem)
-    joint = problem.joint(method.role or Role.MODE)
+    joint = problem.joint(method.role)
     passes = {
         "advi": 8_000 + 150 * joint.size,
         "fullrank-advi": 8_000 + 12 * joint.size**2,
@@ -62,7 +62,7 @@ def seconds(problem: Problem, name: str) -> float:
     }.get(name, 200 if joint.has_labels else 60 * (1 + joint.restarts))
     passes += _MOVES * (type(joint).rivals is not Joint.rivals)
     q = Q(family_of(method, problem) or EXACT, draws=100 * (method.q == DRAWS))
-    mapping = 0 if method.role else _COORDINATE_WORK * joint.size
+    mapping = _COORDINATE_WORK * joint.size if method.on_pymc else 0
     return 1e-9 * passes * (joint.work(problem.condensed, q) + mapping)
 
 
@@ -71,7 +71,8 @@ def default_methods(problem: Problem) -> list[str]:
     if problem.joint().has_labels:
         return list(DEFAULT_METHODS)
     unpenalised = ["least-squares"] * (problem.model.unpenalised() is not None)
-    approximate = ["vem", *(f"vem:{family}" for family in restricted_families(problem)[1:]), "mcem"]
+    others = problem.joint(Role.MAXIMUM).restricted[1:]
+    approximate = ["vem", *(f"vem:{family}" for family in others), "mcem"]
     offered = [name for name in approximate if family_of(METHODS[name], problem)]
     return [*unpenalised, "em", *offered, *DEFAULT_METHODS[1:]]
 
@@ -106,9 +107,10 @@ def _against(problem: Problem, name: str, budget: float) -> str | None:
 
 def _budgets(problem: Problem, name: str) -> float:
     """How many a method may take: any number, unless a cheaper one gives a fit of its kind."""
-    if METHODS[name].role is None or name == "mcem" or ":" in name:
+    if METHODS[name].on_pymc or name == "mcem" or ":" in name:
         return 1
-    replaceable = name == "em" and not problem.route.linear and restricted_families(problem)
+    has_stand_in = name == "em" and problem.joint(Role.MAXIMUM).restricted
+    replaceable = has_stand_in and not problem.route.linear
     # Exact EM is what the approximations are measured against, so it is worth a longer wait.
     return 2 if replaceable else math.inf
 
@@ -145,7 +147,7 @@ def choose_held_out(
             reasons[name] = f"{problem.model.name} gives clusters, not a predictive density"
         elif name == "stock-advi":
             reasons[name] = "PyMC would have to compile and run it again for every fold"
-        elif share >= 1 or (METHODS[name].role and problem.joint().has_labels):
+        elif share >= 1 or (not METHODS[name].on_pymc and problem.joint().has_labels):
             continue
         elif (affordable := int(share * len(problem.condensed))) < fewest:
             reasons[name] = f"{folds} refits would take {_roughly(needed)}; raise `budget`"

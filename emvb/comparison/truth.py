@@ -8,8 +8,8 @@ from emvb.bounds.diagnosis import Diagnosis, evidence_for, measure
 from emvb.bounds.marginal import Evidence, estimate
 from emvb.errors import InputError, describe
 from emvb.fitting import Options
-from emvb.inference.sweep import numerics
 from emvb.methods import EVIDENCE, METHODS
+from emvb.numerics import numerics
 from emvb.problem import Problem
 from emvb.progress import steps
 from emvb.results import Fit

@@ -11,7 +11,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data.cells import is_date, is_missing, is_number_like, to_number
-from emvb.data.table import CHUNK_CELLS
+from emvb.data.observed import CHUNK_CELLS
 from emvb.errors import InputError
 
 SAMPLE_ROWS = 1000

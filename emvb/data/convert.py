@@ -11,9 +11,9 @@ from emvb.arrays import Array
 from emvb.data.choice import default_columns, matching_columns, named_columns
 from emvb.data.columns import Table, automatic_name
 from emvb.data.encoding import encode, encode_like, stack
+from emvb.data.observed import Data
 from emvb.data.roles import grouped, role_column, sequence_starts, to_labels, to_weights
 from emvb.data.sources import to_table
-from emvb.data.table import Data
 from emvb.errors import InputError
 
 type Schema = tuple[Sequence[str], Mapping[str, Sequence[str]]]

@@ -10,8 +10,8 @@ from scipy import sparse
 
 from emvb.arrays import Array
 from emvb.data.columns import Column, Table
+from emvb.data.observed import Data
 from emvb.data.sources import to_table
-from emvb.data.table import Data
 from emvb.data.values import to_cells
 from emvb.data.word_tables import (
     COUNT,

@@ -12,8 +12,8 @@ from emvb.arrays import Array
 from emvb.data.expressions import Call, Expression, Name, names_in
 from emvb.data.formula import REPEATS, Formula, Term, is_labelled
 from emvb.data.groups import group_column
+from emvb.data.observed import Data
 from emvb.data.scatter import Scatter
-from emvb.data.table import Data
 from emvb.data.transforms import Evaluator, polynomial_degree
 from emvb.data.variables import Levels
 from emvb.errors import InputError

@@ -10,7 +10,7 @@ from emvb.data.cells import LARGEST_EXACT_INTEGER, TRUTH, to_number
 from emvb.data.columns import Column, listing
 from emvb.data.encoding import Encoded
 from emvb.data.formula import label_column
-from emvb.data.table import Data
+from emvb.data.observed import Data
 
 
 def group_column(name: str, columns: Collection[str]) -> str:

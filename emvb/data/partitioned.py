@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import numpy as np
 
 from emvb.arrays import Array, Rng
+from emvb.data.observed import Data
 from emvb.data.parts import Parts
-from emvb.data.table import Data
 from emvb.errors import InputError
 
 type Picker = Callable[[Data, int, Rng, Array | None], Data]

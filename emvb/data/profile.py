@@ -8,8 +8,8 @@ from functools import reduce
 import numpy as np
 
 from emvb.arrays import Array
+from emvb.data.observed import Data
 from emvb.data.quantiles import quantiles
-from emvb.data.table import Data
 
 STEPS = 64
 _LEVELS = np.linspace(0, 1, STEPS + 1)

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from emvb.arrays import Array
-from emvb.data.table import CHUNK_CELLS, Data
+from emvb.data.observed import CHUNK_CELLS, Data
 
 
 def quantiles(data: Data, levels: Array) -> Array:

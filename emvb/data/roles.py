@@ -8,7 +8,7 @@ import numpy as np
 from emvb.arrays import Array
 from emvb.data.columns import Column, Table
 from emvb.data.encoding import numbers
-from emvb.data.table import Data
+from emvb.data.observed import Data
 from emvb.data.values import to_cells
 from emvb.errors import InputError
 

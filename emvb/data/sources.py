@@ -11,7 +11,7 @@ from emvb.arrays import Array
 from emvb.data.cells import LARGEST_EXACT_INTEGER
 from emvb.data.columns import Column, Table, column_at, listing
 from emvb.data.memory import require_room
-from emvb.data.table import Data
+from emvb.data.observed import Data
 from emvb.data.values import from_columns, is_instance, to_cells
 from emvb.errors import InputError
 

@@ -23,9 +23,9 @@ from emvb.data.groups import (
     labels_of,
     with_own_groups,
 )
+from emvb.data.observed import Data
 from emvb.data.roles import grouped, role_column, to_weights
 from emvb.data.sources import to_table
-from emvb.data.table import Data
 from emvb.errors import InputError
 
 type Levels = Mapping[str, tuple[str, ...]]

@@ -7,9 +7,9 @@ from typing import Any
 from emvb.errors import EmvbWarning, InputError, require_keywords
 from emvb.fitting import checks, own_loop
 from emvb.fitting.options import Options
-from emvb.inference.sweep import numerics
 from emvb.methods import choose, objection, posed
 from emvb.models import Model, Spec
+from emvb.numerics import numerics
 from emvb.problem import Problem
 from emvb.results import Fit, Timings
 from emvb.timing import Stopwatch, compiling
@@ -70,11 +70,11 @@ def solve(problem: Problem, method: str, options: Options) -> Fit:
     problem = posed(chosen, problem)
     with numerics(), Stopwatch() as watch:
         checks.require_enough_rows(problem, chosen)
-        if chosen.role:
-            result = own_loop.run(problem, chosen, options)
-        else:
+        if chosen.on_pymc:
             with compiling():
                 from emvb.fitting import on_pymc
             result = on_pymc.run(problem, chosen, options)
+        else:
+            result = own_loop.run(problem, chosen, options)
         notes = (*problem.data.notes, *result.notes, *checks.notes(problem, result))
     return replace(result, notes=notes, timings=Timings(watch.running, watch.compiling))

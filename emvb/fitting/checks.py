@@ -24,7 +24,7 @@ _WITNESSES, _MOST_COMPARED = 200, 100
 
 def require_enough_rows(problem: Problem, method: Method) -> None:
     """Without a prior, there must be a distinct row for each component."""
-    joint = problem.joint(method.role or Role.MODE)
+    joint = problem.joint(method.role)
     if method.role is not Role.MAXIMUM or not isinstance(joint, LabelJoint):
         return
     if problem.model.sequential or set(joint.free).isdisjoint(joint.family.blocks):

@@ -30,7 +30,7 @@ _BLUR = 0.1
 def climb(problem: Problem, ascent: Ascent, stopping: Stopping, options: Options) -> Optimum:
     """Monte Carlo EM cannot rank starts, so the cheapest deterministic bound chooses its one."""
     rng, joint = options.rng(), ascent.sweep.joint
-    if ascent.sweep.data.glimpse is not ascent.sweep.data:
+    if ascent.sweep.data.streamed:
         raise InputError("mcem keeps draws for every row, so it cannot stream; use vem or em")
     guides = [name for name in ("vem", "hard-em") if family_of(METHODS[name], problem)]
     if options.init is not None:

@@ -23,7 +23,7 @@ from emvb.results import Fit
 
 
 def ascent_for(problem: Problem, method: Method) -> Ascent:
-    return Ascent(problem.sweep(method.role or Role.MODE), Q(family_of(method, problem) or EXACT))
+    return Ascent(problem.sweep(method.role), Q(family_of(method, problem) or EXACT))
 
 
 def find_optimum(ascent: Ascent, stopping: Stopping, options: Options) -> Optimum:

@@ -93,7 +93,7 @@ class Options:
         """These options without those that the method would refuse, for runs of several methods."""
         trace = self.trace and not (method.is_bayesian or method.approximates_e_step)
         grow = self.grow and method.role is Role.POSTERIOR
-        batch = None if method.role is None or method.q == DRAWS else self.batch
+        batch = None if method.on_pymc or method.q == DRAWS else self.batch
         return replace(self, trace=trace, grow=grow, batch=batch, checkpoint=None)
 
     def advi_effort(self) -> "Effort":

@@ -13,11 +13,11 @@ from emvb.inference import online
 from emvb.inference.em import Ascent
 from emvb.inference.loop import CONVERGED, MAX_ITER, Stopping
 from emvb.inference.optimum import Optimum
-from emvb.inference.sweep import numerics
 from emvb.inference.watch import Watch
 from emvb.methods import Method, family_of, target_of
 from emvb.models import KMeans
 from emvb.models.labels import LabelJoint
+from emvb.numerics import numerics
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import permuted
 from emvb.problem import Problem
@@ -26,7 +26,6 @@ from emvb.results import Fit, Objective
 
 
 def run(problem: Problem, method: Method, options: Options) -> Fit:
-    assert method.role is not None
     joint, ascent = problem.joint(method.role), ascent_for(problem, method)
     if options.grow and not (method.role is Role.POSTERIOR and joint.has_labels):
         raise InputError(
@@ -103,7 +102,7 @@ def _optimise(problem: Problem, ascent: Ascent, stopping: Stopping, options: Opt
 def _unfinished(problem: Problem, method: Method, options: Options, watch: Watch) -> Fit:
     """The watch's best state as a fit, at the cost of no pass over the data."""
     assert watch.best is not None
-    (states, state, value, iterations), joint = watch.best, problem.joint(method.role or Role.MODE)
+    (states, state, value, iterations), joint = watch.best, problem.joint(method.role)
     beliefs = joint.canonical(states.unpack(state[None]))
     on_all_rows = states.sweep.data is problem.condensed and not np.isnan(value)
     target = target_of(method, joint.named(Role.MAXIMUM))
@@ -122,7 +121,7 @@ def _unfinished(problem: Problem, method: Method, options: Options, watch: Watch
 
 def stopping_for(problem: Problem, method: Method, options: Options) -> Stopping:
     """With closed-form M-steps, hard EM ends in a few of them, so it stays exactly Lloyd's."""
-    stopping, joint = options.stopping(problem.data.n), problem.joint(method.role or Role.MODE)
+    stopping, joint = options.stopping(problem.data.n), problem.joint(method.role)
     if options.tol is None:
         least = joint.least_tol(Q(family_of(method, problem) or EXACT))
         stopping = replace(stopping, tol=max(stopping.tol, least))
@@ -141,7 +140,7 @@ def describe(problem: Problem, method: Method, options: Options) -> dict[str, An
         "n": int(data.n) if float(data.n).is_integer() else data.n,
         "missing": data.missing_as_given,
         "seed": options.seed,
-        "profile": problem.joint(method.role or Role.MODE).profile,
+        "profile": problem.joint(method.role).profile,
         "lifted": problem.lifted,
         "labelled": problem.labelled,
         "label_names": data.label_names,

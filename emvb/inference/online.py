@@ -76,6 +76,6 @@ def _batches(sweep: Sweep, rows: int, rng: Rng) -> Iterator[Data]:
     data, pick = sweep.data, sweep.joint.subsample
     pooled = max(rows, _POOL_CELLS // len(data.columns))
     while True:
-        pool = data if data.glimpse is data else data.subsample(pick, pooled, rng)
+        pool = data.subsample(pick, pooled, rng) if data.streamed else data
         for _ in range(max(len(pool) // rows, 1)):
             yield standing_for(pick(pool, rows, rng) if rows < len(pool) else pool, data)

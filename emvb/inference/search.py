@@ -7,8 +7,8 @@ from emvb.inference import subsamples
 from emvb.inference.em import Ascent
 from emvb.inference.explore import COSTLY, explore
 from emvb.inference.loop import Stopping
-from emvb.inference.optimum import Leader, Optimum, Tally  # noqa: F401
-from emvb.inference.race import AGREEMENT, race  # noqa: F401
+from emvb.inference.optimum import Leader, Optimum
+from emvb.inference.race import race
 from emvb.inference.starts import Starts
 from emvb.inference.states import States
 from emvb.inference.sweep import Streamed

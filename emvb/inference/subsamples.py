@@ -37,7 +37,7 @@ def search(
     leader = explore(sample(whole, rows, rng))
     if standings(leader.runs).max() == -np.inf:
         # What collapses on a sample need not do so on all the rows.
-        if data.glimpse is data:
+        if not data.streamed:
             return explore(whole).optimum()
         leader = explore(sample(whole, rows := _WIDER * rows, rng))
 

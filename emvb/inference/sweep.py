@@ -4,18 +4,14 @@ Where the data are cut depends on the model alone, so no result depends on the n
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from functools import cache, cached_property, reduce
+from functools import cached_property, reduce
 from itertools import accumulate, batched, chain
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.data.partitioned import Partitioned
 from emvb.inference.threads import available_threads, spread
 from emvb.joint import Joint
 from emvb.kernels.simd import LANES
@@ -58,7 +54,7 @@ class Sweep:
 
     @staticmethod
     def of(joint: Joint, data: Data, threads: int | None = None) -> "Sweep":
-        in_parts = isinstance(data, Partitioned) and not joint.pools_rows
+        in_parts = data.streamed and not joint.pools_rows
         return (Streamed if in_parts else Sweep)(joint, data, threads)
 
     @cached_property
@@ -216,44 +212,3 @@ def add(left: Any, right: Any) -> Any:
     if isinstance(left, dict):
         return {key: add(value, right[key]) for key, value in left.items()}
     return left + right
-
-
-_inside = ContextVar("inside", default=False)
-
-
-@contextmanager
-def numerics() -> Iterator[None]:
-    """The conditions under which inference runs.
-
-    NaN is how a member of a batch reports failure, so NumPy need not warn of it. BLAS gets one
-    thread, because the shards have the others and its sums would depend on their number.
-    """
-    _keep_freed_memory()
-    blas = nullcontext() if _inside.get() else _blas().limit(limits=1)
-    token = _inside.set(True)
-    try:
-        with np.errstate(all="ignore"), blas:
-            yield
-    except SystemError as error:
-        # Numba reports a Ctrl-C that lands as a kernel returns as a fault of its own.
-        cause: BaseException | None = error
-        while isinstance(cause, SystemError):
-            cause = cause.__cause__
-        if isinstance(cause, KeyboardInterrupt | SystemExit):
-            raise cause from None
-        raise
-    finally:
-        _inside.reset(token)
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """glibc unmaps free memory past twice the largest block yet freed, and to map a pass's arrays
-    afresh costs more than their arithmetic. Freeing an untouched block raises the mark to 64 MB.
-    """
-    np.empty(2**22 - 2**12)
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")

@@ -8,7 +8,8 @@ from pytensor.graph import Apply, Op
 
 from emvb.arrays import Array
 from emvb.inference.em import Ascent
-from emvb.inference.sweep import Sweep, numerics
+from emvb.inference.sweep import Sweep
+from emvb.numerics import numerics
 from emvb.priors import Point
 
 

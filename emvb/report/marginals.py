@@ -9,9 +9,9 @@ from emvb.arrays import Array
 from emvb.data import Data
 from emvb.errors import InputError
 from emvb.families import Custom, Family, Product
-from emvb.inference.sweep import numerics
 from emvb.kernels.simd import padded
 from emvb.models.labels import LabelModel
+from emvb.numerics import numerics
 from emvb.priors.block import batch_size, take
 from emvb.problem import Problem
 from emvb.results import Fit

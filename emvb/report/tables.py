@@ -225,7 +225,7 @@ def convergence(results: Results) -> Grid:
 
 def step_name(fit: Fit) -> str:
     """What `Fit.iterations` counts."""
-    if METHODS[fit.method].role is not None:
+    if not METHODS[fit.method].on_pymc:
         return "iteration"
     return "draw" if fit.method == "nuts" else "gradient"
 

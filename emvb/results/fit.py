@@ -16,8 +16,8 @@ from emvb.data.scan import parts_of
 from emvb.data.sources import to_table
 from emvb.errors import EmvbWarning, InputError, require_count, require_keywords, require_seed
 from emvb.frozen import plain
-from emvb.inference.sweep import numerics
 from emvb.models.simulation import Simulation, sequence_lengths
+from emvb.numerics import numerics
 from emvb.results import display
 from emvb.results.prediction import Predictor
 from emvb.results.record import Record

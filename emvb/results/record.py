@@ -15,10 +15,10 @@ from emvb.inference.density import Density
 from emvb.inference.information import Information, information
 from emvb.inference.loop import CONVERGED, MAX_ITER
 from emvb.inference.optimum import Optimum, Tally
-from emvb.inference.sweep import numerics
 from emvb.joint import Joint
 from emvb.methods import METHODS
 from emvb.models import Model, Spec
+from emvb.numerics import numerics
 from emvb.priors import Beliefs, Role
 from emvb.priors.block import batch_size, public_values
 from emvb.priors.supports import Count
@@ -135,7 +135,7 @@ class Record:
     @cached_property
     def joint(self) -> Joint:
         """The model as this method saw it: its blocks, their priors and their roles."""
-        role = METHODS[self.method].role or Role.MODE
+        role = METHODS[self.method].role
         if self.problem is not None:
             return self.problem.joint(role)
         return self.model.bind(self.profile, role, self.labelled, self.lifted)
@@ -221,7 +221,7 @@ class Record:
     def _curved(self) -> Density | None:
         """The function whose curvature at this fit gives its standard errors, if there is one."""
         method, problem, bound = METHODS[self.method], self.problem, self.joint.curved_by
-        if problem is None or not method.role or self.status != CONVERGED or not self.joint.size:
+        if problem is None or method.on_pymc or self.status != CONVERGED or not self.joint.size:
             return None
         if method.kind == "exact":
             return problem.density(method.role)

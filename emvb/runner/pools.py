@@ -47,7 +47,7 @@ def opened(workers: int | None, scheduler: str | None) -> Iterator[Pool]:
     if scheduler is not None and workers is not None:
         raise InputError("a cluster has its own workers: give a scheduler or workers, not both")
     if workers is None:
-        from emvb.inference.sweep import available_threads
+        from emvb.inference.threads import available_threads
 
         workers = available_threads()
     workers = require_count("workers", workers, least=0, most=MOST_WORKERS)

@@ -12,9 +12,9 @@ from emvb.families.gaussian import STRUCTURES, Gaussian
 from emvb.fitting import Options, solve
 from emvb.fitting.checks import missing_note
 from emvb.held_out import held_out, require_folds
-from emvb.inference.sweep import numerics
 from emvb.methods import EVIDENCE, METHODS
 from emvb.models import Model, Spec
+from emvb.numerics import numerics
 from emvb.priors import Role
 from emvb.problem import Problem
 from emvb.progress import steps
@@ -126,7 +126,7 @@ def _assess(
         if folds and (scores := held_out(em.problem, [point], options, folds)):
             score = scores.scores[point]
             notes += (f"held-out: {note}" for note in score.notes)
-    if evidence and whole.data.glimpse is not whole.data:
+    if evidence and whole.data.streamed:
         notes.append("there is no evidence for streamed data, where BIC is as good a guide")
     elif evidence and (fit := vb or em) and fit.problem:
         same_target = vb and vb.usable and vb.objective.target == EVIDENCE

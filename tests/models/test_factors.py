@@ -9,7 +9,7 @@ import emvb
 from emvb.inference.density import Stencil
 from emvb.inference.em import Ascent
 from emvb.inference.states import States
-from emvb.inference.sweep import numerics
+from emvb.numerics import numerics
 from emvb.priors import Role
 from emvb.priors.block import read_points
 from emvb.problem import Problem

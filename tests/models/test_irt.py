@@ -10,8 +10,8 @@ from scipy.stats import norm
 
 import emvb
 from emvb import IRT, InputError
-from emvb.inference.sweep import numerics
 from emvb.kernels.softplus import BOUNDS
+from emvb.numerics import numerics
 from emvb.priors import Point, Role
 from emvb.priors.block import read_points
 from emvb.problem import Problem

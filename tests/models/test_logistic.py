@@ -13,8 +13,8 @@ from scipy.stats import binom, invgamma, norm
 import emvb
 from emvb import InputError, Mixed
 from emvb.inference.em import Ascent
-from emvb.inference.sweep import numerics
 from emvb.kernels.softplus import BOUNDS
+from emvb.numerics import numerics
 from emvb.priors import Role
 from emvb.priors.block import read_points, take
 from emvb.problem import Problem

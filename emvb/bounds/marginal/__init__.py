@@ -12,9 +12,9 @@ from emvb.bounds.marginal.sensitivity import follows_scale, vary
 from emvb.bounds.marginal.symmetry import shuffle
 from emvb.errors import InputError
 from emvb.fitting.options import Options
-from emvb.inference.sweep import numerics
 from emvb.methods import METHODS, MOST_COORDINATES, target_of
 from emvb.models import Model, Spec
+from emvb.numerics import numerics
 from emvb.priors import Role
 from emvb.priors.block import public_values
 from emvb.problem import Problem

@@ -21,9 +21,9 @@ from emvb.errors import InputError
 from emvb.fitting.options import Options
 from emvb.frozen import plain
 from emvb.inference.density import Density
-from emvb.inference.sweep import numerics
 from emvb.models import Model
 from emvb.models.simulation import Simulation
+from emvb.numerics import numerics
 from emvb.priors.block import read_points
 from emvb.problem import Problem
 from emvb.tables import Grid, Tabulated

@@ -58,10 +58,8 @@ def _ascent(problem: Problem, role: Role) -> Ascent:
 
 def climbing_role(problem: Problem) -> Role:
     """VB, whose centres keep off the edges; or else MAP; and failing that, maximum likelihood."""
-    usable = (
-        METHODS[name] for name in ("vb", "map") if not objection(METHODS[name], problem.collapsed)
-    )
-    return next((method.role for method in usable if method.role), Role.MAXIMUM)
+    methods = METHODS["vb"], METHODS["map"]
+    return next((m.role for m in methods if not objection(m, problem.collapsed)), Role.MAXIMUM)
 
 
 def variational_optimum(problem: Problem, work: float, rng: Rng) -> Optimum | None:

@@ -13,7 +13,7 @@ from scipy.special import logsumexp, softmax, stdtrit
 
 from emvb.arrays import Array, Rng
 from emvb.errors import InputError
-from emvb.inference.sweep import available_threads
+from emvb.inference.threads import available_threads
 
 #: Replicates in a round. With many fewer, their spread says little about the error.
 ROUND = 24

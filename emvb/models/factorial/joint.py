@@ -33,8 +33,6 @@ RESTARTS = 20
 
 #: Noise below this share of a column's variance is lost in the rounding of the E-step.
 _RESOLUTION = 1e-12
-#: Gains below this many nats, for each row and chain, are far less than those optima differ by.
-_CREEP = 1e-6
 #: A state with fewer effective rows than this is remarked on.
 _FEW_ROWS = 2.0
 #: The nanoseconds that a pass over one chain spends in the interpreter.
@@ -149,13 +147,6 @@ class FactorialJoint(Joint):
     @property
     def restarts(self) -> int:
         return RESTARTS if "coefficients" in self.free else 1
-
-    def least_tol(self, q: Q) -> float:
-        """With more effects than columns, a restricted q creeps on among many local optima."""
-        crowded = self.design.terms > len(self.profile.columns) + 1
-        if q.family not in RESTRICTED or not crowded:
-            return 0.0
-        return _CREEP * self.profile.n * (self.design.chains - 1)
 
     def _guesser(self, data: Data, rng: Rng) -> starts.Guesser:
         some = self.subsample(data, starts.ROWS, rng) if len(data) > 1.5 * starts.ROWS else data

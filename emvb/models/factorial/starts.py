@@ -38,6 +38,8 @@ class _Style(NamedTuple):
 
 #: Sticky guesses never find chains that alternate, and timid ones seldom find rare states.
 _STYLES = _Style(0.5, 0.5, 0.9), _Style(2, 0.15, 0), _Style(2, 0.15, 0.9), _Style(0.5, 0.5, 0)
+#: Past this many chains, bold guesses lock them into poor places, so only timid ones are made.
+_MANY_CHAINS, _TIMID_STYLES = 10, (_STYLES[0], _STYLES[0], _STYLES[-1])
 
 
 class Chains(NamedTuple):
@@ -66,7 +68,8 @@ class Guesser:
 
     def __post_init__(self) -> None:
         mean, variance = self.profile.mean, self.profile.variance
-        frequencies, self._styles = self.data.frequencies(), cycle(_STYLES)
+        self._styles = cycle(_TIMID_STYLES if self.design.chains > _MANY_CHAINS else _STYLES)
+        frequencies = self.data.frequencies()
         sd = np.sqrt(np.where(variance > 0, variance, 1.0))[:, None]
         self.weights, self.edges = padded(frequencies / frequencies.max(), 0.0), edges_of(self.data)
         x = padded(_filled((self.data.cells() - mean[:, None]) / sd))

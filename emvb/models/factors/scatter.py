@@ -6,7 +6,7 @@ import numpy as np
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.data.table import CHUNK_CELLS
+from emvb.data.observed import CHUNK_CELLS
 from emvb.kernels.roots import square_root
 
 

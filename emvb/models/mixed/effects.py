@@ -158,7 +158,7 @@ class Effects:
 
     def passes(self, data: Data) -> Callable[..., list[Any]]:
         """A way to run functions over the `rows` of every part, which in memory are built once."""
-        held = self.rows(data) if data.glimpse is data else None
+        held = None if data.streamed else self.rows(data)
 
         def over_parts(function: Callable[[Matrices], tuple], combine: Any = sum) -> list[Any]:
             results = data.map(lambda part: function(held or self.rows(part)))

@@ -15,9 +15,9 @@ import pymc as pm
 from emvb.data import Data
 from emvb.data.columns import suggestion
 from emvb.errors import InputError, describe, require_named
-from emvb.inference.sweep import numerics
 from emvb.joint import Joint
 from emvb.models.described import Described, Description, Entry, description_key
+from emvb.numerics import numerics
 from emvb.ppl.user.analysis import Analysis
 from emvb.ppl.user.joint import UserJoint
 from emvb.ppl.user.observations import Unit, observations

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.inference.sweep import numerics
+from emvb.numerics import numerics
 from emvb.report.marginals import Axis, scored, shares, typical_rows
 from emvb.report.plots.style import (
     FAINT,

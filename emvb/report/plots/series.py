@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.inference.sweep import numerics
 from emvb.layouts import edges_of
+from emvb.numerics import numerics
 from emvb.report.plots.style import FAINT, PALETTE, SOFT, component_colours, probability_grid
 from emvb.report.words import shortened
 from emvb.results import Fit

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.inference.sweep import numerics
 from emvb.layouts import edges_of
 from emvb.models.factorial.joint import FactorialJoint
+from emvb.numerics import numerics
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.plots.series import MOST_STEPS, over_time
 from emvb.report.plots.style import LOOKS, PANEL, SOFT, WIDE, component_colours

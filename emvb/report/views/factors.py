@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.inference.sweep import numerics
+from emvb.numerics import numerics
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.plots.style import INK, LOOKS, PANEL, SOFT
 from emvb.report.results import Results

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from emvb.arrays import Array
 from emvb.data import Data
 from emvb.data.expressions import names_in
-from emvb.inference.sweep import numerics
 from emvb.models.mixed.base import MixedJoint
 from emvb.models.mixed.effects import Effects, Varying
+from emvb.numerics import numerics
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.plots.style import FAINT, LOOKS, SOFT
 from emvb.report.results import Results

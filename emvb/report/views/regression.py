@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from emvb.arrays import Array, Parameters
 from emvb.data import Data
 from emvb.errors import InputError
-from emvb.inference.sweep import numerics
 from emvb.models.regression.basis import Basis
+from emvb.numerics import numerics
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.plots.style import FAINT, INK, LOOKS, PANEL, SOFT
 from emvb.report.results import Results

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 
 from emvb.arrays import Array
 from emvb.data import Data
-from emvb.inference.sweep import numerics
 from emvb.layouts import edges_of
 from emvb.models.state_space.chain import Chain
+from emvb.numerics import numerics
 from emvb.protocols import EXACT
 from emvb.report.page import Block, Gallery, Plot
 from emvb.report.plots.style import LOOKS, SOFT, WIDE
