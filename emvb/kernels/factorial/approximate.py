@@ -29,9 +29,9 @@ from emvb.kernels.linalg import diagonal
 COLD_SWEEPS, WARM_SWEEPS = 40, 2
 #: About how many warm E-steps one from nothing costs.
 COLD_WORK = 15
-#: Sweeps stop when they gain less than this many nats for each row. Far less would let the one
-#: stretch that settles last hold up a whole long sequence.
-_TOLERANCE = 1e-5
+#: Sweeps stop when they gain less than so many nats a row. That rises with the rows, up to so
+#: many, since otherwise the one stretch that settles last would hold up a whole long sequence.
+_TOLERANCE, _LONG = 1e-5, 20_000
 #: The mean field's step sweeps along its chain at most this many times.
 _PASSES = 6
 #: The size of the filter whose path is a start.
@@ -149,10 +149,11 @@ class _Chains:
     def climb(self, marginals: Array, sweeps: int) -> Expectations:
         """Sweep from some marginals, which are overwritten, until no member's bound rises."""
         potential, bound = self.potential, np.array(-np.inf)
+        least = _TOLERANCE * min(potential.edges[-1] / _LONG, 1) * potential.frequencies.sum()
         for _ in range(sweeps):
             terms, pairs = self._sweep(marginals)
             last, bound = bound, terms @ potential.frequencies
-            if not (bound - last > _TOLERANCE * potential.frequencies.sum()).any():
+            if not (bound - last > least).any():
                 break
         # Different chains are independent, and one chain is in one state at a time.
         products = potential.correlate(marginals * potential.frequencies, marginals)

@@ -87,8 +87,8 @@ class Step:
             return counts() | {"sums": self.emission.sums(expected(), frequencies)}
 
         bound = (normalisers := self.constants + terms) @ frequencies
-        for name, own in counts().items() if q.family == DRAWS else ():
-            bound += weigh(own, self.beliefs[name].mean_log)
+        if q.family == DRAWS:
+            bound += sum(weigh(own, self.beliefs[name].mean_log) for name, own in counts().items())
         return Local(bound, statistics, normalisers)
 
     def marginals(self, q: Q) -> Array:

@@ -107,7 +107,7 @@ class TopicJoint(Joint):
         if q.family == EXACT:
             return tables + self.route(data).operations
         if q.family == DRAWS:
-            return tables + allocation.sweeps(q.draws) * data.sizes().sum() * (15 + 4 * self.k)
+            return tables + allocation.sweeps(q.draws) * data.sizes().sum() * (20 + 6 * self.k)
         return tables + len(data) * (20 + 4 * self.k)
 
     @property

@@ -44,8 +44,9 @@ def section(results: Results) -> Iterator[Block]:
 
     proportions = reference.parameters["proportions"]
     some = proportions[:: -(-len(proportions) // _MOST_DOCUMENTS)]
+    part = f"{len(some)} of " if len(some) < len(proportions) else ""
     caption = (
-        f"The proportions of {len(some)} of the {len(proportions):,} documents under "
+        f"The proportions of {part}the {len(proportions):,} documents under "
         f"{reference.method}, sorted by main topic. A bar of one colour is about one topic."
     )
     draw = partial(_mixes, proportions=some, colours=colours)
