@@ -19,11 +19,8 @@ def numerics() -> Iterator[None]:
     NaN is how a member of a batch reports failure. The shards have the other threads, and BLAS's
     sums would depend on their number.
     """
-    _keep_freed_memory()
-    blas = nullcontext() if _inside.get() else _blas().limit(limits=1)
-    token = _inside.set(True)
     try:
-        with np.errstate(all="ignore"), blas:
+        with nullcontext() if _inside.get() else _outermost():
             yield
     except SystemError as error:
         # Numba reports a Ctrl-C that lands as a kernel returns as a fault of its own.
@@ -33,6 +30,15 @@ def numerics() -> Iterator[None]:
         if isinstance(cause, KeyboardInterrupt | SystemExit):
             raise cause from None
         raise
+
+
+@contextmanager
+def _outermost() -> Iterator[None]:
+    _keep_freed_memory()
+    token = _inside.set(True)
+    try:
+        with np.errstate(all="ignore"), _blas().limit(limits=1):
+            yield
     finally:
         _inside.reset(token)
 

@@ -28,7 +28,9 @@ search = together(
     option("--restarts", type=int, help="How many starts race.  [default: up to 30]"),
     option("--max-iter", type=int, help="The most steps in one run.  [default: 10000]"),
     option("--tol", type=float, help="The remaining gain, in nats, at which to stop."),
-    option("--budget", type=float, help="The most seconds of one core for ADVI or mcem."),
+    option(
+        "--budget", type=float, help="The most seconds of one core for ADVI, mcem or the evidence."
+    ),
     option("--accelerate/--no-accelerate", default=None, help="Whether to extrapolate."),
 )
 reading = together(

@@ -148,7 +148,8 @@ def _is_header(first: Row, below: Sequence[Row]) -> bool:
     if not first.has_values:
         return not all(map(is_missing, first.cells))
     cells = _above_values(first, below)
-    if not (values := [cell for cell in cells if is_value(cell)]):
+    # A vocabulary has a few numbers among its words.
+    if len(values := [cell for cell in cells if is_value(cell)]) <= len(cells) // 10:
         return bool(cells)
     # Columns are often named 0, 1, 2 or 2019, 2020, 2021.
     counts = len(values) > 1 and all(map(str.isdecimal, values))

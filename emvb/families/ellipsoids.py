@@ -13,6 +13,7 @@ from emvb.kernels.linalg import outer
 from emvb.priors.normal import grouped
 
 _NO_HOLES = np.empty((0, 3), dtype=np.int64)
+_ZERO = np.zeros(1)
 
 
 class Rows(NamedTuple):
@@ -26,7 +27,7 @@ class Rows(NamedTuple):
     def of(cls, cells: Array, b: int) -> "Rows":
         holes = np.isnan(cells)
         if not holes.any():
-            return cls(cells, None, np.zeros(1))
+            return cls(cells, None, _ZERO)
         return cls(np.where(holes, 0.0, cells), missing.find_gaps(cells, b), holes.sum(axis=0))
 
 
@@ -97,7 +98,7 @@ class Ellipsoids:
     def view(self, rows: Rows) -> "View":
         means = self.origin.reshape(len(self.factors), -1)
         if rows.gaps is None:
-            return View(self, rows, means, _NO_HOLES, np.empty((len(means), 0)), np.zeros(1))
+            return View(self, rows, means, _NO_HOLES, np.empty((len(means), 0)), _ZERO)
         fills, corrections = missing.impute(rows.gaps, means, self.precisions, rows.x.shape[1])
         corrections = corrections.reshape(*self.origin.shape[:2], -1)
         return View(self, rows, means, rows.gaps.holes, fills, corrections)

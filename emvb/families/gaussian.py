@@ -1,6 +1,7 @@
 """Gaussian components, with any of four covariance structures, and log-normal ones."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -62,7 +63,7 @@ class Gaussian(Family):
         shape = (1 if sharing.across_components else k, 1 if sharing.across_columns else d // b)
         return gaussian_prior.declare(setting, self.matrices, Covariances((*shape, b, b), k, d))
 
-    @property
+    @cached_property
     def layout(self) -> Covariances:
         support = self.blocks[self.matrices].support
         assert isinstance(support, Covariances)
@@ -102,13 +103,13 @@ class Gaussian(Family):
         blur = means.spread(covariances.precision) if self._means_vary else 0.0
         return ellipsoids, blur
 
-    @property
+    @cached_property
     def _means_vary(self) -> bool:
         return self.blocks["means"].role is Role.POSTERIOR
 
     def score(self, potential: Any, encoded: Rows) -> Scores:
         ellipsoids, blur = potential
-        offsets = -(ellipsoids.log_dets + blur + self.layout.d * LOG_TWO_PI) / 2
+        offsets = (ellipsoids.log_dets + (blur + self.layout.d * LOG_TWO_PI)) / -2
         view = ellipsoids.view(encoded)
         table = view.half_distances(offsets)
         if encoded.gaps is not None:

@@ -84,6 +84,8 @@ def _blocks(matrix: Array, layout: Covariances) -> Array:
 
 def _project(matrix: Array, layout: Covariances) -> Array:
     """The nearest d × d matrix of the layout's structure: its diagonal, or that diagonal's mean."""
+    if layout.b == layout.d:
+        return matrix
     blocks = matrix[layout.cells]
     projected = np.zeros_like(matrix)
     projected[layout.cells] = blocks.mean(axis=0) if layout.shape[1] == 1 else blocks

@@ -194,6 +194,12 @@ class Runs:
         better = (value >= self.value[runs]) & np.isfinite(value) & np.isfinite(landing)
         self._extrapolator.learn(runs, better)
         self._move(runs[better], settled[better], value[better], counts[better], following[better])
+        if self.stopping.stop == "gain":
+            # The step from the jump is a plain one. If it gains next to nothing, none need follow.
+            remaining = np.abs(value - landing) * self._extrapolator.horizon[runs]
+            self._finish(
+                runs[better & (100 * remaining < self.stopping.tol)], CONVERGED, self.state
+            )
 
     def _take_shortcut(self, run: int) -> None:
         states, one, done = self.states, np.array([run]), int(self.iterations[run])

@@ -25,7 +25,8 @@ from emvb.protocols import EXACT_Q, Local, Q, Shard
 SHARD_CELLS = 2**17
 PIECE_CELLS = 2**19
 CACHED_CELLS = 2**23
-_TASKS = 24
+#: Shards are added up in runs, of which there are about this many.
+_TASKS = 64
 
 
 class Sweep:

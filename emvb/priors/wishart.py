@@ -55,7 +55,7 @@ class InverseWishart(Distribution, Whitened):
 
     @property
     def mode(self) -> Array:
-        return self.scale / (self._nu + self._size + 1)
+        return self.scale / (self._nu + (self._size + 1))
 
     @property
     def typical(self) -> Array:

@@ -97,7 +97,7 @@ def jobs(folder):
         save_and_load,
         lambda spec, frame: partial(emvb.select, spec, frame, [1, 2, 3], folds=0, evidence=False),
         lambda spec, frame: partial(emvb.evidence, spec, frame, budget=5, sensitivity=False),
-        lambda spec, frame: partial(emvb.compare, spec, frame, folds=2, evidence=False, budget=2),
+        lambda spec, frame: partial(emvb.compare, spec, frame, folds=2, evidence=False),
         report,
     ]
     first = catalogue.example(MODELS[0])
@@ -140,8 +140,8 @@ def beside_peers(folder):
         times = seconds(theirs, ours, repeats=repeats)
         return [job, peer, *map(shown, times), f"**{times[0] / times[1]:.1f}×**"]
 
-    def ten_starts(k, x):
-        return GaussianMixture(k, n_init=10, random_state=0).fit(x)
+    def ten_starts(k, x, **settings):
+        return GaussianMixture(k, n_init=10, random_state=0, **settings).fit(x)
 
     faithful, pair = emvb.datasets.load("faithful"), emvb.Mixture(emvb.Gaussian(), 2)
     jobs = partial(ten_starts, 2, faithful), partial(emvb.fit, pair, faithful)
@@ -172,13 +172,15 @@ def beside_peers(folder):
         both = partial(pd.DataFrame(table_).to_csv, csv), partial(emvb.data.write_csv, csv, table_)
         yield row(f"Writing predictions, {n:,} rows", "pandas", *both, 1)
     model, x, _ = gaussian_mixture(3_000, 4, 3)
-    yield row(
-        "`select` by BIC, k = 1 to 5",
-        "scikit-learn, `n_init=10`",
-        lambda: [ten_starts(k, x).bic(x) for k in range(1, 6)],
-        partial(emvb.select, model, x, range(1, 6), folds=0, evidence=False, threads=1),
-        1,
-    )
+    select = partial(emvb.select, model, x, range(1, 6), folds=0, evidence=False, threads=1)
+    for name, settings in {"its own": {}, "a tight": {"tol": 1e-7, "max_iter": 5000}}.items():
+        yield row(
+            "`select` by BIC, k = 1 to 5",
+            f"scikit-learn, `n_init=10`, at {name} tolerance",
+            lambda own=settings: [ten_starts(k, x, **own).bic(x) for k in range(1, 6)],
+            partial(select, elbo=False),
+            1,
+        )
     fit.to_dict()
     yield row(
         "Saving and loading",

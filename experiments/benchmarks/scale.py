@@ -1,6 +1,7 @@
 """Memory, threads, and whole commands from a cold start."""
 
 import json
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -55,15 +57,22 @@ def streaming():
         yield [status, f"{time.perf_counter() - start:.0f}", f"{peak_megabytes(usage):.0f}"]
 
 
+def twice_at_once(job):
+    """In two processes, which share nothing. This shows how much the second core can give."""
+    pair = [multiprocessing.get_context("fork").Process(target=job) for _ in range(2)]
+    for process in pair:
+        process.start()
+    for process in pair:
+        process.join()
+
+
 def threads():
     for n, d, k in [(2_000_000, 2, 5), (500_000, 8, 10)]:
         model, x, start = gaussian_mixture(n, d, k)
-        jobs = (
-            lambda t=t, job=(model, x, 20), s=start: textbook(*job, init=s, threads=t)
-            for t in (1, 2)
-        )
-        one, two = seconds(*jobs)
-        yield [f"{n:,}, {d}, {k}", f"{one:.2f}", f"{two:.2f}", f"**{one / two:.2f}×**"]
+        alone, shared = (partial(textbook, model, x, 20, init=start, threads=t) for t in (1, 2))
+        one, two, apart = seconds(alone, shared, partial(twice_at_once, alone), repeats=7)
+        ratios = f"**{one / two:.2f}×**", f"{2 * one / apart:.2f}×"
+        yield [f"{n:,}, {d}, {k}", f"{one:.2f}", f"{two:.2f}", *ratios]
 
 
 def commands():
@@ -89,7 +98,11 @@ if __name__ == "__main__":
     table(
         "10 million rows by 2 columns, k = 3", ["method", "seconds", "MB beyond the data"], memory()
     )
-    table("Seconds for 20 iterations", ["n, d, k", "1 thread", "2 threads", "ratio"], threads())
+    table(
+        "Seconds for 20 iterations",
+        ["n, d, k", "1 thread", "2 threads", "ratio", "two processes"],
+        threads(),
+    )
     table(
         "Seconds for a command on Old Faithful", ["", "first time ever", "afterwards"], commands()
     )

@@ -271,3 +271,9 @@ def test_workbook(tmp_path):
         assert_array_equal(as_data(read_table(path, **options)).values, CLEAN)
     with pytest.raises(InputError, match="did you mean 'Results'"):
         read_table(path, sheet="result")
+
+
+def test_a_vocabulary_with_a_few_numbers_is_a_header(read):
+    words = ["10", "16", *(f"word{letter}" for letter in "abcdefghijklmnopqrst")]
+    table = read(f"{','.join(words)}\n{'1,' * 21}0\n{'2,' * 21}3\n")
+    assert [column.name for column in table.columns] == words
