@@ -55,7 +55,7 @@ class Fit(Record, Tabulated):
         count = require_count("count", count)
         with numerics():
             points = self.predictor.draws(count, np.random.default_rng(self.seed))
-            return self.joint.report(points)
+            return {name: values.copy() for name, values in self.joint.report(points).items()}
 
     def read(self, source: Any, **roles: Any) -> Data:
         """New rows in the training data's form. `roles` are `sequence`, `weights` and `labels`."""

@@ -126,3 +126,10 @@ def test_a_score_uses_the_column_of_weights_where_there_is_one():
     fit = emvb.fit(Mixture(emvb.Poisson(), 2), days, weights="days")
     assert fit.score(days) == pytest.approx(fit.log_likelihood)
     assert fit.score(days[["deaths"]]) == pytest.approx(fit.score_samples(days).sum())
+
+
+def test_writing_into_the_draws_leaves_the_fit_alone(fit):
+    before = fit.score(FAITHFUL)
+    for values in fit.draws(5).values():
+        values *= 2
+    assert fit.score(FAITHFUL) == before
