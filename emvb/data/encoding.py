@@ -68,14 +68,12 @@ def numbers(column: Column, decimal: str | None) -> Array:
 
 
 def stack(table: Table, columns: Sequence[Column], encoded: Sequence[Encoded]) -> Array:
-    """The (rows, columns) matrix, as a view of the source wherever one exists."""
+    """The (rows, columns) matrix, as a view of the table's own if possible, or else a copy."""
     if table.matrix is not None and not any(part.levels for part in encoded):
         positions = [table.positions[column.name] for column in columns]
         step = positions[1] - positions[0] if len(positions) > 1 else 1
         if positions == list(range(positions[0], positions[-1] + step, step)):
             return table.matrix[:, positions[0] :: step][:, : len(positions)]
-    if len(encoded) == 1:
-        return encoded[0].values[:, None]
     return np.array([part.values for part in encoded]).T
 
 

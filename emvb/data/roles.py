@@ -35,7 +35,7 @@ def miscounted(role: str, values: int, rows: int) -> InputError:
 
 def to_weights(column: Column, decimal: str | None) -> Array:
     """Frequencies as float64."""
-    weights = np.asarray(numbers(column, decimal), dtype=np.float64)
+    weights = np.array(numbers(column, decimal), dtype=np.float64)
     valid = (weights >= 0) & (weights < np.inf)
     if not valid.all():
         raise column.error(int(valid.argmin()), "a weight must be a finite number, 0 or more")

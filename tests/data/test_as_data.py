@@ -331,3 +331,12 @@ write_csv(io.StringIO(), {"a": data.values[:2, 0], "b": ["u", None]})
 assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("width", [2, 3, 5])
+def test_a_later_edit_of_a_frame_does_not_reach_the_data(width):
+    frame = pd.DataFrame(np.exp(NOISE)[:, None] + np.arange(width)).add_prefix("c")
+    data = as_data(frame, columns=["c0"], weights="c1")
+    frame.iloc[:5] = 9.0
+    assert_array_equal(data.values[:, 0], np.exp(NOISE))
+    assert_array_equal(data.weights, np.exp(NOISE) + 1)
