@@ -26,7 +26,7 @@ _STOPS = ("gain", "parameters")
 _HALVINGS = 40
 #: A shortcut needs room for this many E-steps, and is tried again after a pause.
 _ROOM, _PAUSE = 45, 15
-#: A step that changes θ by less than this share gains about the default `tol`, or less.
+#: A step that changes θ by a share s gains about 100 s². None above this share is ever ignored.
 _STILL = 1e-5
 _ROUNDING = 4 * np.finfo(float).eps
 
@@ -88,7 +88,7 @@ class Runs:
         self._log: list[tuple[Array, ...]] = []
         self._record(everyone := np.arange(size))
         self._finish(everyone[~np.isfinite(self.value)], FAILED, self.state)
-        if stopping.settled and stopping.tol and stopping.max_iter:
+        if stopping.settled and stopping.stop == "gain" and stopping.tol and stopping.max_iter:
             self._confirm_starts()
         for run in everyone[self._due == 0]:
             self._take_shortcut(run)
@@ -137,7 +137,8 @@ class Runs:
 
     def _confirm_starts(self) -> None:
         """End the runs whose first step hardly moves them, without the E-step that would follow."""
-        runs = self.unfinished(self.states.change(self.state, self.following) <= _STILL)
+        still = min(_STILL, math.sqrt(self.stopping.tol / 100))
+        runs = self.unfinished(self.states.change(self.state, self.following) <= still)
         self.iterations[runs] = 1
         self._record(runs)
         self._finish(runs, CONVERGED, self.state)
