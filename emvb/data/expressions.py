@@ -150,12 +150,12 @@ class _Parser:
         while self.accept(","):
             arguments.append(self.expression(_GRIP["~"], depth + 1))
         self.expect(")")
-        call = Call(token[0], tuple(arguments))
-        return _with_pi(call) if call.function in ("sin", "cos") else call
+        return Call(token[0], tuple(arguments))
 
 
-def _with_pi(expression: Expression) -> Expression:
-    """In an angle, pi is the number. Elsewhere it is a name like any other."""
+def with_pi(expression: Expression, is_angle: bool = False) -> Expression:
+    """With the number in place of the name pi in any angle. Elsewhere it is a name like others."""
     if isinstance(expression, Call):
-        return Call(expression.function, tuple(map(_with_pi, expression.arguments)))
-    return Number(math.pi) if expression == Name("pi") else expression
+        is_angle |= expression.function in ("sin", "cos")
+        return Call(expression.function, tuple(with_pi(a, is_angle) for a in expression.arguments))
+    return Number(math.pi) if is_angle and expression == Name("pi") else expression

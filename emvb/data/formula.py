@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from emvb.data.expressions import Call, Expression, Name, Number, names_in, to_tree, walk
+from emvb.data.expressions import Call, Expression, Name, Number, names_in, to_tree, walk, with_pi
 from emvb.data.transforms import LEARNED, polynomial_degree, require_arithmetic
 from emvb.errors import InputError
 
@@ -127,16 +127,18 @@ def parse(
 
     Args:
         text: Such as "reaction ~ days + (days | subject)".
-        columns: What "." stands for, less the response, the offsets and the groupings.
+        columns: What "." stands for, less the response, the offsets and the groupings. As in R,
+            one that is named pi hides the number.
         binomial: Whether cbind(successes, failures) and successes / trials give the trials.
         trials: The trials as a column's name or a number, where the formula does not give them.
     """
     if not isinstance(text, str):
         raise InputError(f'the formula must be text such as "y ~ x", not {text!r:.60}')
-    formula = _parse(text, (), binomial, trials)
+    has_pi = "pi" in columns
+    formula = _parse(text, (), has_pi, binomial, trials)
     if not formula.has_dot:
         return formula
-    return _parse(text, _others(formula, columns), binomial, trials)
+    return _parse(text, _others(formula, columns), has_pi, binomial, trials)
 
 
 def _others(formula: Formula, columns: Sequence[str]) -> tuple[str, ...]:
@@ -146,8 +148,11 @@ def _others(formula: Formula, columns: Sequence[str]) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=64)
-def _parse(text: str, dot: tuple[str, ...], binomial: bool, trials: str | int | None) -> Formula:
-    match to_tree(text) if "~" in text.strip()[1:] else None:
+def _parse(
+    text: str, dot: tuple[str, ...], has_pi: bool, binomial: bool, trials: str | int | None
+) -> Formula:
+    tree = to_tree(text) if "~" in text.strip()[1:] else None
+    match with_pi(tree) if tree and not has_pi else tree:
         case Call("~", (left, right)):
             reader = _Reader(dot)
             fixed = reader.model(right)

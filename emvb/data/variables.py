@@ -54,7 +54,7 @@ def read_training(
         columns: What "." stands for. By default, all but the identifiers and dates.
     """
     formula = formula_for(())
-    named = {*formula.variables, *[weights] * isinstance(weights, str | int)}
+    named = {*formula_for(("pi",)).variables, *[weights] * isinstance(weights, str | int)}
     table = to_table(source, only=() if formula.has_dot else named).without_spacers()
     notes = list(table.notes)
     weights = table.name_of(weights) if type(weights) is int else weights
@@ -67,6 +67,8 @@ def read_training(
         others.update(formula.variables)
         formula = formula_for([name for name in table.names if name in others])
         notes += left_out
+    else:
+        formula = formula_for(table.names)
     if isinstance(weights, str) and formula.trials == Name(weights):
         raise InputError(f"column {weights!r} gives the trials, so leave it out of the weights")
 

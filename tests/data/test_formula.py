@@ -188,3 +188,11 @@ def test_a_comparison_is_an_indicator():
         for formula in ("y ~ I(x - 1 >= 7)", "y ~ late")
     )
     np.testing.assert_allclose(ours, plain)
+
+
+@pytest.mark.parametrize("formula", ["y ~ sin(pi)", "y ~ sin(pi) + ."])
+def test_a_column_named_pi_hides_the_number(formula):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=["pi", "x"])
+    frame["y"] = 2 * np.sin(frame["pi"]) + 1e-8 * np.cos(np.arange(50)) + 5
+    fit = emvb.fit(emvb.Regression(formula), frame, "least-squares")
+    assert fit.predict(frame) == pytest.approx(frame["y"].to_numpy())
