@@ -25,7 +25,7 @@ run = together(
 )
 as_json = option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 search = together(
-    option("--restarts", type=int, help="How many starts race.  [default: up to 30]"),
+    option("--restarts", type=int, help="How many starts race.  [default: up to 60]"),
     option("--max-iter", type=int, help="The most steps in one run.  [default: 10000]"),
     option("--tol", type=float, help="The remaining gain, in nats, at which to stop."),
     option(
