@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import kstest, loggamma
 
 from emvb.inference.gaussian_q import GaussianQ
 from emvb.ppl.lockstep import ask, together
@@ -51,3 +52,37 @@ def test_jobs_of_unequal_length_get_their_own_answers():
     assert found == [[-20, -21], [], [-30, -31, -32]]
     with pytest.raises(ZeroDivisionError):
         together([job(1), lambda: 1 / ask(0)], list)
+
+
+class LogGamma:
+    """ln of gamma variables, which is lopsided. The user interrupts after `patience` passes."""
+
+    size, shapes = 2, np.array([1.0, 20.0])
+    start = GaussianQ(np.zeros(2), np.eye(2))
+
+    def __init__(self, patience=np.inf):
+        self.patience = patience
+
+    def value_and_gradient(self, u):
+        self.patience -= 1
+        if self.patience < 0:
+            raise KeyboardInterrupt
+        return (self.shapes * u - np.exp(u)).sum(axis=1), self.shapes - np.exp(u)
+
+
+def test_one_chain_finds_a_lopsided_posterior():
+    u, _ = sample(LogGamma(), LogGamma.start, 400, 60, 1, np.random.default_rng(0))
+    for draws, shape in zip(u.T, LogGamma.shapes, strict=True):
+        assert kstest(draws, loggamma(shape).cdf).statistic < 0.1
+
+
+@pytest.mark.parametrize("tune", [0, 3])
+def test_a_seed_gives_the_same_draws_even_after_an_interruption(tune):
+    def run(target):
+        return sample(target, LogGamma.start, 10, tune, 2, np.random.default_rng(0))[0]
+
+    first = run(LogGamma())
+    with pytest.raises(KeyboardInterrupt):
+        run(LogGamma(patience=5))
+    assert_array_equal(run(LogGamma()), first)
+    assert not np.array_equal(first[:10], first[10:])
