@@ -49,9 +49,8 @@ def _laplace(density: Density, mode: Fit, rng: Rng) -> list[Rung]:
     """A Gaussian at the mode in free coordinates, counted once for each distinct relabelling."""
     if density.joint.redundant or not density.size:
         return []
-    if (
-        4 * density.size + 50
-    ) * density.sweep.work > _LAPLACE_WORK or density.size > MOST_COORDINATES:
+    work = (4 * density.size + 50) * density.sweep.work
+    if work > _LAPLACE_WORK or density.size > MOST_COORDINATES:
         return []
     # The Jacobian keeps this mode off the edges, where MAP's own may lie.
     rough = laplace(density, density.coordinates(off_the_edge(density.blocks, mode.beliefs))[0])

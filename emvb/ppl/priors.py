@@ -144,12 +144,10 @@ def _(prior: priors.InverseWishart, name: str, block: Block, parent: Any) -> Any
     def log_density(value: Any, nu: Any, scale: Any) -> Any:
         (factor, log_det), (_, log_det_scale) = whiten(value, b), whiten(scale, b)
         trace = (factor @ scale * factor).sum(axis=(-2, -1))
-        multigamma = sum(pt.gammaln((nu - i) / 2) for i in range(b)) + b * (b - 1) / 4 * np.log(
-            np.pi
-        )
-        return (
-            nu * (log_det_scale - b * np.log(2)) - (nu + b + 1) * log_det - trace
-        ) / 2 - multigamma
+        gammas = sum(pt.gammaln((nu - i) / 2) for i in range(b))
+        multigamma = gammas + b * (b - 1) / 4 * np.log(np.pi)
+        twice = nu * (log_det_scale - b * np.log(2)) - (nu + b + 1) * log_det - trace
+        return twice / 2 - multigamma
 
     def random(nu: Array, scale: Array, rng: Rng, size: Any) -> Array:
         shape = prior.degrees_of_freedom.shape if size is None else tuple(size)

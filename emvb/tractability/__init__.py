@@ -88,9 +88,8 @@ def explain(model: Model | Spec, data: Any = None, **roles: Any) -> Explanation:
 
 
 def explain_problem(problem: Problem) -> Explanation:
-    latent, posterior = map(
-        Tractability.of, ([problem.route], posterior_routes(_in_memory(problem)))
-    )
+    latent = Tractability.of([problem.route])
+    posterior = Tractability.of(posterior_routes(_in_memory(problem)))
     objections = {name: objection(method, problem) for name, method in METHODS.items()}
     unavailable = {name: why for name, why in objections.items() if why}
     if problem.model.only_method:

@@ -76,10 +76,8 @@ def quadrature(problem: Problem, name: str, rng: Rng) -> Estimate:
     while True:
         pieces = np.array_split(fresh, 1 + len(fresh) // _BOXES_AT_ONCE)
         new = np.concatenate([integrand.log_masses(piece) for piece in pieces])
-        pairs = zip(
-            (boxes, logs, log_masses, log_errors), (fresh, new, *_rule(new, size)), strict=True
-        )
-        boxes, logs, log_masses, log_errors = map(np.concatenate, pairs)
+        kept, added = (boxes, logs, log_masses, log_errors), (fresh, new, *_rule(new, size))
+        boxes, logs, log_masses, log_errors = map(np.concatenate, zip(kept, added, strict=True))
         total, spent = np.logaddexp.reduce(log_masses), spent + new.size
         errors = np.exp(log_errors - total).sum(axis=1)
         if not errors.sum() > _TOLERANCE or spent > most:

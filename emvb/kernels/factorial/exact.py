@@ -79,11 +79,8 @@ def _indicators(chains: int, k: int) -> tuple[Array, Array, int]:
     merged = next(count for count in range(1, 4) if k**count > LANES // 2)
     depth = chains - merged
     heads = np.pad(joint_states(depth, k), ((0, 0), (0, merged * k)))
-    return (
-        heads,
-        np.pad(joint_states(merged, k), ((0, -(k**merged) % LANES), (depth * k, 0))),
-        depth,
-    )
+    tails = np.pad(joint_states(merged, k), ((0, -(k**merged) % LANES), (depth * k, 0)))
+    return heads, tails, depth
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from emvb.models.logit.variational import maximise
 from emvb.priors import Normal
 
 DRAWS = 2048
-#: Inferred that are linked in one unit, whose sparse factor may fill in.
+#: Effects that are linked in one unit, whose sparse factor may fill in.
 MOST_LINKED = 3000
 #: An estimate is refused if its weights leave fewer effective draws than this.
 _FEWEST_EFFECTIVE = 10

@@ -137,12 +137,9 @@ class MixedJoint(Joint):
             for name, part in term.sets.items():
                 support, names = self.blocks[name].support, term.grouping.names[part]
                 assert isinstance(support, EffectCovariance)
-                if self.blocks[name].role is Role.MAXIMUM and support.is_singular(
-                    points[name].mean
-                ):
-                    which = (
-                        listing(names) if len(names) == 1 else f"a combination of {listing(names)}"
-                    )
+                has_no_prior = self.blocks[name].role is Role.MAXIMUM
+                if has_no_prior and support.is_singular(points[name].mean):
+                    which = "a combination of " * (len(names) > 1) + listing(names)
                     yield (
                         f"the variance of {which} between the groups of {term.grouping.name} is "
                         "estimated at 0, on the boundary; a simpler random term may fit as well"

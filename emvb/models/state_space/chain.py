@@ -263,7 +263,5 @@ class Chain(Joint):
             raise InputError(
                 "the transition is explosive, and the states overflow; draw fewer rows"
             )
-        noise = np.sqrt(system.observation_variances) * rng.standard_normal(
-            (len(states), self.width)
-        )
+        noise = rng.normal(0, np.sqrt(system.observation_variances), (len(states), self.width))
         return states, system.offsets + states @ system.loadings.T + noise

@@ -250,12 +250,10 @@ def _structure(reading: Reading, coordinates: Coordinates) -> tuple[Structure, l
 
     def probe(count: int) -> list[Array]:
         # A transformed variable's coordinates are free, but too large a sum would not round to 0.
-        own = [
-            Coordinates([Real(v.node.shape)]).anywhere(count, rng, 12 if v.value is v.node else 1)[
-                0
-            ]
-            for v in continuous
-        ]
+        own = []
+        for each in continuous:
+            digits = 12 if each.value is each.node else 1
+            own += Coordinates([Real(each.node.shape)]).anywhere(count, rng, digits)
         return coordinates.anywhere(count, rng) + own
 
     inputs = parameters + [each.node for each in continuous]

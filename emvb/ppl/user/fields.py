@@ -161,9 +161,8 @@ class NodeField:
 
     @property
     def passes(self) -> float:
-        labelled = (self.structure.colours.max() + 1 - self._colour_count) * self._radices.max(
-            initial=0
-        )
+        label_colours = self.structure.colours.max() + 1 - self._colour_count
+        labelled = label_colours * self._radices.max(initial=0)
         return self.settings * (45.0 * bool(self._continuous) + labelled)
 
     @property

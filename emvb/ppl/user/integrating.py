@@ -109,9 +109,7 @@ class Integration:
         A block that lacks a colour sees each of its own combinations several times.
         """
         colours, sizes = self._colours
-        states = np.array(list(product(*map(range, sizes))), dtype=int).reshape(
-            math.prod(sizes), -1
-        )
+        states = np.array(list(product(*map(range, sizes))), dtype=int)
         blocks = self.structure.blocks[len(self._cells[0]) :]
         own = np.bincount(blocks, np.log(sizes)[colours] if sizes else None, self.buckets.count)
         return states[:, colours], own - math.log(len(states))
@@ -197,9 +195,8 @@ class Integration:
             sizes = sizes - np.where(
                 is_peaked, log_dets / 2, -rose.astype(float) * d * math.log(_blind(self.rule))
             )
-            steps *= np.where(is_peaked, np.minimum(1, reach / lengths), bool(self.rule) / lengths)[
-                ..., None
-            ]
+            shares = np.where(is_peaked, np.minimum(1, reach / lengths), bool(self.rule) / lengths)
+            steps *= shares[..., None]
             newton = _times(np.nan_to_num(steps)[..., None, :], roots.mT)[..., 0, :]
             move, reach = (
                 np.where(rose[..., None], newton, move / 4),

@@ -109,9 +109,8 @@ class Newton:
         value, slope, curvature = self.curvature(objective, u, runs)
         axes, sizes = self._directions(curvature)
         reach, promised = np.full(len(u), _REACH), np.full(len(u), np.inf)
-        is_sound = np.isfinite(value) & (np.abs(self.diagonal(curvature)) < self.ceiling).all(
-            axis=1
-        )
+        is_moderate = (np.abs(self.diagonal(curvature)) < self.ceiling).all(axis=1)
+        is_sound = np.isfinite(value) & is_moderate
         moved, runs = np.zeros(len(u), dtype=bool), runs[is_sound]
         for turn in range(limit + _RETREATS):
             step, gain = self._step(slope[runs], axes[runs], sizes[runs], reach[runs])

@@ -58,10 +58,8 @@ class Summation:
     @cached_property
     def z(self) -> Array:
         """(1, settings, sites)."""
-        ranks = self.buckets.of_sites
-        return (np.arange(self.settings)[:, None] // self.strides[ranks] % self.radices[ranks])[
-            None
-        ]
+        ranks, numbers = self.buckets.of_sites, np.arange(self.settings)[None, :, None]
+        return numbers // self.strides[ranks] % self.radices[ranks]
 
     def specialised(self) -> "Summation":
         """The same, with all that depends only on the settings and the data worked out once."""

@@ -127,9 +127,8 @@ class Transformed(Support):
 
     def log_jacobian(self, values: Array) -> tuple[Array, Array]:
         run = self._run(self.unconstrain(values))
-        return self.backward.outputs(run)[1][:, 0] + np.zeros(len(values)), self._slope(
-            run, 0.0, 1.0
-        )
+        logs = self.backward.outputs(run)[1][:, 0] + np.zeros(len(values))
+        return logs, self._slope(run, 0.0, 1.0)
 
     @cached_property
     def straight(self) -> Array:

@@ -46,9 +46,5 @@ def _about(estimate: Array, grid: Array | None, rows: Matrices) -> tuple:
     weighted = rows.weights * residuals
     products = np.append(weighted @ rows.x, weighted @ residuals)
     ranks = [np.count_nonzero(diagonal(equations.roots)) for equations in taken]
-    return (
-        root,
-        products,
-        ranks,
-        *(() if grid is None else scan.sums(grid, taken[0], root.T @ root)),
-    )
+    scanned = () if grid is None else scan.sums(grid, taken[0], root.T @ root)
+    return root, products, ranks, *scanned
