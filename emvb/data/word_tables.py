@@ -57,7 +57,11 @@ def from_table(table: Table, columns: Any, weights: Any, sequence: Any, like: An
     # A fit's spec lists the corpus's two columns, which its source need not have had.
     if names and names[1:] == [COUNT] and COUNT not in table.positions:
         names = names[:1] if sequence is not None or names[0] != WORD else None
-    if sequence is not None:
+    # New documents may come wide, whatever form the training documents had.
+    is_wide = (
+        like is not None and len(table.positions.keys() & like[1]) > len(table.columns) / 2 > 2
+    )
+    if sequence is not None and not is_wide:
         if like is not None and like[0][0] in table.positions:
             names = [name for name in like[0] if name in table.positions]
         if names and names[1:] == [weights]:

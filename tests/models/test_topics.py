@@ -307,3 +307,12 @@ def test_advi_on_long_documents_takes_the_proportions_as_coordinates():
     fitted = advi.parameters["proportions"] @ advi.parameters["topics"]
     assert_allclose(fitted, vb.parameters["proportions"] @ vb.parameters["topics"], atol=0.01)
     assert_allclose(advi.score(counts[:3]), vb.score(counts[:3]), rtol=5e-3)
+
+
+def test_a_fit_of_a_long_table_predicts_a_wide_one():
+    rng, words = np.random.default_rng(0), np.array(list("abcdefgh"))
+    long = pd.DataFrame({"doc": np.arange(30).repeat(20), "word": rng.choice(words, 600)})
+    fit = emvb.fit(emvb.LDA(2), long, "vb", sequence="doc", columns=["word"])
+    wide = pd.crosstab(long["doc"], long["word"])
+    for table in (wide, wide.reset_index()):
+        assert_allclose(fit.predict(table), fit.predict(long))
