@@ -23,6 +23,10 @@ from emvb.priors.block import permuted
 from emvb.problem import Problem
 from emvb.protocols import DRAWS, EXACT, MODE, Q
 from emvb.results import Fit, Objective
+from emvb.tables import counted
+
+#: Worth a note however many starts there were, since a large race drops most before they collapse.
+_MANY_COLLAPSES = 5
 
 
 def run(problem: Problem, method: Method, options: Options) -> Fit:
@@ -158,13 +162,14 @@ def _inertia(ascent: Ascent, beliefs: Beliefs) -> float:
 def _status_notes(best: Optimum, remedy: str) -> tuple[str, ...]:
     if best.status == CONVERGED:
         tally = best.tally
-        if tally.collapse and tally.degenerate >= max(tally.tried / 4, 1):
+        if tally.collapse and tally.degenerate >= min(tally.tried / 4, _MANY_COLLAPSES):
             aside = f"{tally.degenerate} of {tally.tried} starts were degenerate and set aside"
             return (f"{aside} (in one, {tally.collapse}); look for outliers or repeated rows",)
         return ()
     if best.status == MAX_ITER and best.draws:
         return (f"mcem stopped at {best.draws:,} draws a step before settling; raise `budget`",)
     if best.status == MAX_ITER:
-        return (f"stopped at max_iter after {best.iterations} iterations, before converging",)
+        steps = counted(best.iterations, "iteration")
+        return (f"stopped at max_iter after {steps}, before converging",)
     every = "every start was degenerate or failed; in this one, " if best.tally.tried > 1 else ""
     return (f"the fit is {best.status}: {every}{best.reason}. {remedy}",)

@@ -143,7 +143,7 @@ def bias_in_words(joint: "Joint", bias: Bias) -> str:
 def _facts(fit: "Fit") -> list[str]:
     objective, starts = fit.objective, fit.starts
     facts = [
-        f"{fit.model} by {fit.method}: {fit.status} after {fit.iterations:,} iterations",
+        f"{fit.model} by {fit.method}: {fit.status} after {counted(fit.iterations, 'iteration')}",
         f"n = {fit.n:,.10g}; columns: {some(fit.columns)}",
     ]
     if objective.value is not None:
