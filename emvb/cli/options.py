@@ -29,7 +29,10 @@ search = together(
     option("--max-iter", type=int, help="The most steps in one run.  [default: 10000]"),
     option("--tol", type=float, help="The remaining gain, in nats, at which to stop."),
     option(
-        "--budget", type=float, help="The most seconds of one core for ADVI, mcem or the evidence."
+        "--budget",
+        type=float,
+        help="The most seconds of one core for ADVI or mcem, and in compare for the evidence.  "
+        "[default: 40, or 15 in compare]",
     ),
     option("--accelerate/--no-accelerate", default=None, help="Whether to extrapolate."),
 )

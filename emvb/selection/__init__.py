@@ -66,13 +66,17 @@ def select(
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
     widest = max(models, key=size_of)
     problem = Problem.of(replace(spec, model=widest), data, threads, stream=True, **roles)
+    notes = problem.data.notes
+    if evidence and problem.data.streamed:
+        evidence = False
+        notes += ("ln p(x) is not estimated for streamed data, where BIC is as good a guide",)
     candidates = tuple(
         _assess(problem, each, settings, elbo, folds, evidence)
         for each in steps(models, "Candidates", progress, str)
     )
     if not any(each.em or each.vb for each in candidates):
         raise InputError(candidates[0].notes[0].partition(": ")[2])
-    return Selection(problem, candidates, problem.data.notes)
+    return Selection(problem, candidates, notes)
 
 
 def _variants(model: Model, k: Any, covariance: Any) -> list[Model]:
@@ -126,9 +130,7 @@ def _assess(
         if folds and (scores := held_out(em.problem, [point], options, folds)):
             score = scores.scores[point]
             notes += (f"held-out: {note}" for note in score.notes)
-    if evidence and whole.data.streamed:
-        notes.append("there is no evidence for streamed data, where BIC is as good a guide")
-    elif evidence and (fit := vb or em) and fit.problem:
+    if evidence and (fit := vb or em) and fit.problem:
         same_target = vb and vb.usable and vb.objective.target == EVIDENCE
         bound = vb.elbo if vb and same_target else None
         try:

@@ -162,7 +162,9 @@ class Selection(Tabulated):
         columns, family = some(data.columns), model.options.get("family")
         name = f"{model.name} ({family})" if family else model.name
         above = [f"{name}; n = {data.n:,.10g}; columns: {columns}"]
-        key = "* marks the best. Held-out errors are of the difference from the best."
+        key = "* marks the best."
+        if "held_out" in self.best:
+            key += " Held-out errors are of the difference from the best."
         notes = [f"{self.label(each)}: {note}" for each in self.candidates for note in each.notes]
         return Grid(header, rows, above, [*self.notes, *notes], below=[key, *self.verdict])
 

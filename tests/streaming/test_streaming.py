@@ -146,6 +146,7 @@ def test_select_explain_and_compare(tmp_path, monkeypatch):
     source = saved(frame := blobs(), tmp_path / "x.parquet")
     chosen = emvb.select(MODEL, source, [1, 2], folds=2)
     assert chosen.best["bic"].em.bic == pytest.approx(emvb.fit(MODEL, frame).bic)
+    assert repr(chosen).count("not estimated for streamed data") == 1
     assert emvb.explain(MODEL, source).latent.cost == emvb.explain(MODEL, frame).latent.cost
     comparison = emvb.compare(MODEL, source, "em,vb", folds=0, evidence=False)
     assert any("a random 1,00" in note and "of the 6,000 rows" in note for note in comparison.notes)
