@@ -3,6 +3,7 @@ import pytest
 from sklearn.mixture import GaussianMixture
 
 import emvb
+import emvb.selection
 
 FAITHFUL = emvb.datasets.load("faithful")
 PRIOR = {
@@ -64,3 +65,17 @@ def test_a_candidate_that_cannot_be_fitted_is_shown_and_never_wins():
 def test_refusals(model, options, words):
     with pytest.raises(emvb.InputError, match=words):
         emvb.select(model, FAITHFUL, **options)
+
+
+def test_the_budget_goes_to_each_evidence(monkeypatch):
+    budgets, estimate = [], emvb.selection.estimate
+
+    def spy(problem, **settings):
+        budgets.append(settings["budget"])
+        return estimate(problem, **settings)
+
+    monkeypatch.setattr(emvb.selection, "estimate", spy)
+    model, x = emvb.Mixture(emvb.Gaussian(), 1), emvb.datasets.load("galaxies")
+    emvb.select(model, x, k=1, folds=0)
+    emvb.select(model, x, k=1, folds=0, budget=2)
+    assert budgets == [6, 2]

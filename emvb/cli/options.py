@@ -31,8 +31,8 @@ search = together(
     option(
         "--budget",
         type=float,
-        help="The most seconds of one core for ADVI or mcem, and in compare for the evidence.  "
-        "[default: 40, or 15 in compare]",
+        help="The most seconds of one core for ADVI or mcem, or for an evidence.  "
+        "[default: 40; 15 in compare; 6 in select]",
     ),
     option("--accelerate/--no-accelerate", default=None, help="Whether to extrapolate."),
 )

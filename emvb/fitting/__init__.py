@@ -48,8 +48,7 @@ def fit(
     Anything in the result's `notes` that needs attention is also issued as an `EmvbWarning`.
     Ctrl-C raises `Interrupted`, which holds the best state so far.
     """
-    require_keywords(options, [field.name for field in fields(Options)])
-    settings = Options(**options)
+    settings = Options.of(options)
     roles = {"columns": columns, "weights": weights, "sequence": sequence, "labels": labels}
     with numerics():
         problem = Problem.of(model, data, threads, stream=True, **roles)

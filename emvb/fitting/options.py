@@ -1,7 +1,7 @@
 """The options of `emvb.fit`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from emvb.arrays import Rng
-from emvb.errors import InputError, require_count, require_path
+from emvb.errors import InputError, require_count, require_keywords, require_path
 from emvb.inference.loop import Stopping
 from emvb.methods import Method
 from emvb.priors import Role
@@ -88,6 +88,12 @@ class Options:
         if not isinstance(self.budget, Real) or not 0 < self.budget < np.inf:
             raise InputError(f"budget must be a positive number of seconds, not {self.budget!r}")
         self.stopping(1)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], **defaults: Any) -> "Options":
+        """From a caller's keywords, with a clear error for one that is not an option."""
+        require_keywords(given, [field.name for field in fields(cls)])
+        return cls(**{**defaults, **given})
 
     def suiting(self, method: Method) -> "Options":
         """These options without those that the method would refuse, for runs of several methods."""

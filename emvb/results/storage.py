@@ -76,7 +76,13 @@ def to_datatree(fit: Fit) -> "xr.DataTree":
 def save(fit: Fit, path: str | PathLike[str]) -> None:
     groups = _groups(fit)
     with replacing(require_path(path)) as temporary:
-        netcdf.write(temporary, groups)
+        try:
+            netcdf.write(temporary, groups)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                "netCDF cannot hold one of this fit's names or labels, such as a variable called "
+                f"`chain` or `draw`; rename it ({error})"
+            ) from error
 
 
 def load(path: str | PathLike[str], family: Family | None = None) -> Fit:

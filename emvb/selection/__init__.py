@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import islice
 from typing import Any
 
 from emvb.bounds.marginal import estimate
-from emvb.errors import InputError
+from emvb.errors import InputError, require_keywords
 from emvb.families.gaussian import STRUCTURES, Gaussian
 from emvb.fitting import Options, solve
 from emvb.fitting.checks import missing_note
@@ -26,7 +26,8 @@ __all__ = ["Selection", "select"]
 
 MOST_CANDIDATES = 400
 #: Choosing k needs less precision than measuring a gap, and needs it many times over.
-_EVIDENCE: dict[str, Any] = {"target_se": 0.1, "budget": 6.0, "sensitivity": False}
+_EVIDENCE: dict[str, Any] = {"target_se": 0.1, "sensitivity": False}
+_BUDGET = 6.0
 
 
 def select(
@@ -55,9 +56,9 @@ def select(
         folds: How many parts EM holds out in turn; 0 skips held-out scoring.
         evidence: Whether to estimate ln p(x) for each candidate.
 
-    The other arguments are those of `emvb.fit`.
+    The other arguments are those of `emvb.fit`, but `budget` is for each evidence, and is 6 s.
     """
-    settings = Options(**options)
+    settings = Options.of(options, budget=_BUDGET)
     folds = require_folds(folds)
     if settings.init is not None or settings.trace:
         raise InputError("init and trace belong to a single fit, not to select")
@@ -134,7 +135,8 @@ def _assess(
         same_target = vb and vb.usable and vb.objective.target == EVIDENCE
         bound = vb.elbo if vb and same_target else None
         try:
-            truth = estimate(fit.problem, seed=options.seed, lower_bound=bound, **_EVIDENCE)
+            own = {"seed": options.seed, "budget": options.budget, **_EVIDENCE}
+            truth = estimate(fit.problem, lower_bound=bound, **own)
         except InputError as error:
             notes.append(str(error))
         if truth and not truth.reliable:

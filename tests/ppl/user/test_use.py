@@ -240,3 +240,11 @@ def test_a_second_change_point_may_start_from_the_first():
     a, b = np.triu_indices(8, 1)
     each = stats.poisson.pmf(y, fit.parameters["rates"][1 * (a[:, None] <= t) + (b[:, None] <= t)])
     assert fit.log_likelihood == pytest.approx(np.log(each.prod(axis=1) @ (1 / (7 * (7 - a)))))
+
+
+def test_a_name_that_netcdf_cannot_hold_is_reported(tmp_path):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("draw"), 1, observed=[1.0, 2.0])
+    with pytest.raises(emvb.InputError, match="`chain` or `draw`"):
+        emvb.fit(emvb.from_pymc(model, latent=[])).save(tmp_path / "fit.nc")
+    assert not list(tmp_path.iterdir())
