@@ -324,6 +324,17 @@ def test_units_and_weights(kind, method, missing):
     assert weighted.objective.value == pytest.approx(repeated.objective.value, abs=1e-6)
 
 
+def test_the_signs_that_a_start_happens_to_have_change_no_result():
+    x, start = simulated(missing=0.1), any_parameters(emvb.PPCA)
+    mirrored = start | {"loadings": start["loadings"] * [1, -1]}
+    first, second = (
+        emvb.fit(emvb.PPCA(2), x, "vb", init=init, max_iter=3, **PLAIN)
+        for init in (start, mirrored)
+    )
+    np.testing.assert_allclose(first.parameters["loadings"], second.parameters["loadings"])
+    np.testing.assert_allclose(first.posterior_sd["loadings"], second.posterior_sd["loadings"])
+
+
 @pytest.mark.parametrize("method", ["em", "vb"])
 def test_a_streamed_file_gives_the_same_fit(method, tmp_path):
     x = simulated(900)

@@ -14,11 +14,11 @@ from emvb.data import Data
 from emvb.errors import InputError
 from emvb.graph import Factor, Form, Graph, Variable, each
 from emvb.joint import Quantity
-from emvb.kernels.linalg import diagonal
+from emvb.kernels.linalg import diagonal, outer
 from emvb.models.factors import rotation, start, trouble
 from emvb.models.factors.blocks import FactorBlocks
 from emvb.models.factors.scores import Rows, Scores
-from emvb.priors import Beliefs, Point, Role
+from emvb.priors import Beliefs, Normal, Point, Role
 from emvb.priors.block import batch_size
 from emvb.priors.supports import Count, UnitInterval
 from emvb.protocols import EXACT, EXACT_Q, Fitted, Local, Q, Shard, Span
@@ -160,15 +160,19 @@ class FactorJoint(FactorBlocks):
         return rotation.standard_rotation(loadings, noise.reshape(len(noise), -1), self._sd)
 
     def canonical(self, beliefs: Beliefs) -> Beliefs:
-        """Draws are rotated together. An optimum is not, as a prior or a factorised q may mind."""
-        loadings = beliefs["loadings"]
-        if self._rotates and self.factors == 1:
-            w = loadings.mean * rotation.signs(loadings.mean / self._sd)[:, None]
-        elif self._rotates and batch_size(beliefs) > 1:
-            w = self._standard({name: belief.mean for name, belief in beliefs.items()})
-        else:
+        """Draws are rotated together. An optimum only changes signs, since a prior or a factorised
+        q may mind a rotation."""
+        if not self._rotates:
             return beliefs
-        return beliefs | {"loadings": replace(loadings, mean=w)}
+        loadings = beliefs["loadings"]
+        if self.factors > 1 and batch_size(beliefs) > 1:
+            w = self._standard({name: belief.mean for name, belief in beliefs.items()})
+            return beliefs | {"loadings": replace(loadings, mean=w)}
+        signs = rotation.signs(loadings.mean / self._sd)
+        flipped = {"mean": loadings.mean * signs[:, None]}
+        if isinstance(loadings, Normal):
+            flipped["precision"] = loadings.precision * outer(signs, signs)[:, None, None]
+        return beliefs | {"loadings": replace(loadings, **flipped)}
 
     def nearest(self, beliefs: Beliefs, pivot: Beliefs) -> Beliefs:
         if not self._rotates or self.factors > 1:
