@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from emvb.comparison.findings import RULES
 from emvb.comparison.findings.fits import ESTIMATES, IDENTIFICATION, unidentified
 from emvb.comparison.findings.intervals import INTERVALS, POSTERIORS
+from emvb.held_out import HeldOut
 from emvb.inference.loop import MAX_ITER
 from emvb.methods import METHODS
 from emvb.report import Finding, Results, Tone, Verdict
@@ -53,8 +54,21 @@ def _shortfall_of_em(results: Results) -> str | None:
         return "it gives some held-out observations no probability at all"
     if math.isnan(held.scores["em"].total.value):
         return "it gives no usable fit once some of the rows are held out"
-    beaten = "em" in held.differences and held.differences["em"].is_clear
-    return f"{held.best} predicts held-out data better" if beaten else None
+    if "em" not in held.differences or not held.differences["em"].is_clear:
+        return None
+    return f"{_winner(results, held)} predicts held-out data better"
+
+
+def _winner(results: Results, held: HeldOut) -> str | None:
+    """The best predictor, unless only a rival that ties with it, and beats EM, can be trusted."""
+    tied = [name for name, gap in held.differences.items() if not gap.is_clear]
+    trusted = [name for name, trust in results.trusts.items() if trust.trusted]
+    for name in (held.best, *tied):
+        if name in trusted:
+            gain = held.scores[name].minus(held.scores["em"])
+            if gain.is_clear and gain.value > 0:
+                return name
+    return held.best
 
 
 def _agreed(results: Results, cautions: set[str]) -> str:

@@ -55,6 +55,24 @@ def test_few_rows_for_each_parameter_favour_the_posterior():
     assert found.verdict.headline == "EM is not enough here: vb predicts held-out data better."
 
 
+def test_of_methods_that_predict_alike_a_trusted_one_is_named():
+    data = np.random.default_rng(0).normal(size=(30, 8))
+    found = compare(emvb.Mixture(emvb.Gaussian(), k=1), data, evidence=True)
+    assert found.trusts["vb"].trusted
+    # A rival whose posterior has not been checked, and which wins by a hair.
+    own = found.held_out.scores["vb"]
+    scores = {**found.held_out.scores, "advi": replace(own, densities=own.densities + 1e-6)}
+    found = replace(found, held_out=replace(found.held_out, scores=scores))
+    assert found.held_out.best == "advi"
+    assert found.verdict.headline == "EM is not enough here: vb predicts held-out data better."
+
+
+def test_a_range_of_widths_with_equal_ends_is_one_figure():
+    x = np.random.default_rng(0).poisson(20, 2000)
+    found = compare(emvb.Mixture(emvb.Poisson(), k=1), x, folds=0)
+    assert "their sds are 100% of em's" in said(found, "Intervals")
+
+
 def test_a_collapsed_fit_is_named_and_takes_no_part():
     found = compare(PAIR, np.r_[two_groups(0)[:99], 1000])
     assert found.verdict.headline.startswith("EM is not enough")

@@ -40,9 +40,10 @@ def widths(results: Results) -> Iterator[Finding]:
             sound[name] = np.nanmin(ratios), np.nanmax(ratios)
     if sound:
         low, high = np.min(list(sound.values())), np.max(list(sound.values()))
+        span = " to ".join(dict.fromkeys([f"{low:.0%}", f"{high:.0%}"]))
         text = (
-            f"The intervals of {listed(sound)} are not too narrow: their sds are {low:.0%} to "
-            f"{high:.0%} of {against}."
+            f"The intervals of {listed(sound)} are not too narrow: their sds are {span} of "
+            f"{against}."
         )
         yield Finding(INTERVALS, Tone.GOOD if high <= 1 / NARROW else Tone.NEUTRAL, text)
 
