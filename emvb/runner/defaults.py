@@ -51,6 +51,10 @@ def _figures(rows: pd.DataFrame, by: list[str], values: Sequence[str]) -> pd.Dat
     sound = np.array([each.value > 0 for each in found["converged"]])
     for name in found.columns.intersection(["log_likelihood", "elbo"]):
         found.loc[sound & [not each.count for each in found[name]], name] = None
+    found["converged"] = [
+        f"{each.value * each.count:.0f} of {each.count + each.missing}" if each.count else "–"
+        for each in found["converged"]
+    ]
     return found
 
 

@@ -240,6 +240,7 @@ def test_the_manuals_toml_runs(tmp_path):
     assert (table["observations"] == 50).all()
     page = (tmp_path / "out/grid/README.md").read_text("utf-8")
     assert "On geyser at n = 50, two by" in page
+    assert "| one | em | 2 of 2 |" in page
     # With one component, both methods' mean is that of the rows, which they must share.
     means = table[table["model"] == "one"].pivot(index=["data", "replicate"], columns="method")
     assert means["means[0, 0]", "em"].to_numpy() == pytest.approx(means["means[0, 0]", "vb"])
