@@ -1,10 +1,10 @@
 """`emvb.fit`: from a model, data and a method's name to a `Fit`."""
 
 import warnings
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
-from emvb.errors import EmvbWarning, InputError, require_keywords
+from emvb.errors import EmvbWarning, InputError
 from emvb.fitting import checks, own_loop
 from emvb.fitting.options import Options
 from emvb.methods import choose, objection, posed

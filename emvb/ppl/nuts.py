@@ -78,7 +78,9 @@ def sample(
         jobs = [partial(_walk, *chain, steps) for chain in zip(samplers, starts, strict=True)]
         return together(jobs, lambda points: list(zip(*evaluate(np.array(points)), strict=True)))
 
-    starts = np.zeros((chains, density.size))
+    # Chains that start apart give R-hat something to see.
+    starts = rng.uniform(-1, 1, (chains, density.size))
+    starts[~np.isfinite(evaluate(starts)[0])] = 0
     ends = np.unique((tune * np.array([0, *_RENEWALS, 1])).astype(int))
     for done, end in pairwise(ends):
         paths = advance(starts, end - done)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from emvb.bounds.marginal import estimate
-from emvb.errors import InputError, require_keywords
+from emvb.errors import InputError
 from emvb.families.gaussian import STRUCTURES, Gaussian
 from emvb.fitting import Options, solve
 from emvb.fitting.checks import missing_note
