@@ -8,7 +8,8 @@ experiment = emvb.Experiment(
     question="""Do BIC, Cheeseman–Stutz and the ELBO choose the k that the evidence does, and if
     not, why?""",
     truth="""`emvb.evidence`, under a stated prior. The simulated sets have 100 rows from three unit
-    Gaussians that are 3.5 sd apart.""",
+    Gaussians that are 3.5 sd apart. The prior favours components narrower than those, and a spare
+    one can share a cluster with another.""",
 )
 
 CRITERIA = {
@@ -80,12 +81,12 @@ def report(page, real, simulated):
     )
     gains = simulated.pivot(index="replicate", columns="k", values="evidence")
     gains = gains.reindex(columns=range(1, 6)).diff(axis="columns")
+    third, fourth, fifth = (average(gains[k]) for k in (3, 4, 5))
+    is_one_sided = third.exceeds() and not Estimate(0.0, 0.0).exceeds(fourth)
     page.finding(
-        f"""In those simulations the third component adds {average(gains[3])} nats to the evidence,
-        the fourth {average(gains[4])} and the fifth {average(gains[5])}. A spare component costs
-        little, since it can share a cluster with another, and this prior favours components
-        narrower than the true ones. So the evidence can rule out too few components, but its
-        peak does not count the clusters."""
+        f"""In those simulations the third component adds {third} nats to the evidence, the fourth
+        {fourth} and the fifth {fifth}."""
+        + " So the evidence rules out too few components, but not one too many." * is_one_sided
     )
     for name, picked in choices(real, "data").astype("Int64").iterrows():
         rows = real[real["data"] == name].set_index("k")

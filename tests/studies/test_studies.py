@@ -88,8 +88,8 @@ def test_choosing_k(study):
     rows = results.table
     parts = rows[["factorisation", "symmetry", "shape"]].sum(axis=1)
     assert parts.to_numpy() == pytest.approx(rows["evidence"] - rows["ELBO"], abs=1e-6)
-    assert "galaxies, the evidence chooses k = 4" in results.findings[1]
-    assert "ELBO 3" in results.findings[1]
+    assert "galaxies, the evidence chooses k = 4" in results.findings[2]
+    assert "ELBO 3" in results.findings[2]
     unknown = results.tables["real"].assign(factorisation=np.nan, symmetry=np.nan, shape=np.nan)
     assert "largest part is not known" in rewritten(results, real=unknown)
 
