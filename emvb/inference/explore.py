@@ -85,24 +85,18 @@ def _has_majority(leader: Leader) -> bool:
     return not leader.moves and leader.supporters > max(_QUORUM, len(leader.opening.value) / 2)
 
 
-def _labels(leader: Leader) -> Array:
-    """(k, rows) q(z)."""
-    sweep = leader.runs.states.sweep
-    return sweep.marginals(leader.beliefs)[0] / sweep.data.frequencies()
-
-
 def _is_beyond_doubt(starts: Partitions, leader: Leader) -> bool:
     """The labels of k-means are never unsure, so there it takes a majority of the starts."""
     if starts.joint.is_k_means:
         return _has_majority(leader)
-    return moves.is_clear_cut(starts, _labels(leader))
+    return moves.is_clear_cut(starts, leader.labels)
 
 
 def _split_and_merge(starts: Partitions, leader: Leader) -> Array | None:
     if starts.k == 1 or _is_beyond_doubt(starts, leader):
         return None
     count = _afford(starts, max(12, 3 * starts.k))
-    return starts.from_guesses(moves.propose(starts, _labels(leader), count))
+    return starts.from_guesses(moves.propose(starts, leader.labels, count))
 
 
 def _own_moves(starts: Starts, leader: Leader) -> Array | None:

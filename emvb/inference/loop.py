@@ -26,7 +26,7 @@ _STOPS = ("gain", "parameters")
 _HALVINGS = 40
 #: A shortcut needs room for this many E-steps, and is tried again after a pause.
 _ROOM, _PAUSE = 45, 15
-#: A step that changes θ by a share s gains about 100 s². None above this share is ever ignored.
+#: The largest relative change in θ that confirms a start. A change of s gains about 100 s² nats.
 _STILL = 1e-5
 _ROUNDING = 4 * np.finfo(float).eps
 
@@ -68,7 +68,6 @@ class Runs:
         following: The result of an M-step from `state`.
         progress: The rise in F over the last call of `advance`.
         reasons: Why a run is degenerate or failed.
-        histories: (iterations, F) after each accepted step.
     """
 
     def __init__(self, states: States, starts: Array, stopping: Stopping) -> None:
@@ -198,9 +197,8 @@ class Runs:
         if self.stopping.stop == "gain":
             # The step from the jump is a plain one. If it gains next to nothing, none need follow.
             remaining = np.abs(value - landing) * self._extrapolator.horizon[runs]
-            self._finish(
-                runs[better & (100 * remaining < self.stopping.tol)], CONVERGED, self.state
-            )
+            done = better & (100 * remaining < self.stopping.tol)
+            self._finish(runs[done], CONVERGED, self.state)
 
     def _take_shortcut(self, run: int) -> None:
         states, one, done = self.states, np.array([run]), int(self.iterations[run])

@@ -1,7 +1,7 @@
 """What a search ends with: its best run, and how the others fared."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -71,7 +71,8 @@ class Optimum:
         )
 
 
-class Leader(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Leader:
     """One of the `runs` of a finished race, which is `moves` away from the race of the starts."""
 
     runs: Runs
@@ -106,6 +107,12 @@ class Leader(NamedTuple):
     @property
     def beliefs(self) -> Beliefs:
         return self.runs.states.unpack(self.theta[None].copy())
+
+    @cached_property
+    def labels(self) -> Array:
+        """(k, rows) q(z) where the run stood when first asked, for a joint with labels."""
+        sweep = self.runs.states.sweep
+        return sweep.marginals(self.beliefs)[0] / sweep.data.frequencies()
 
     @property
     def supporters(self) -> int:
